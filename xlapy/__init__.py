@@ -1,0 +1,2 @@
+from xlapy.errors import XlapyError
+from xlapy.hlo.parser import parse

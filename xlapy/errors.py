@@ -1,0 +1,29 @@
+"""The errors that xlapy raises. Bad input always gives an `XlapyError`."""
+
+
+class XlapyError(Exception):
+    """The base of every error that bad input causes."""
+
+
+class ParseError(XlapyError):
+    """Text is not HLO, or not an indexing map."""
+
+
+class ShapeError(XlapyError):
+    """An instruction does not fit its operands, or a graph is not well formed."""
+
+
+class UnsupportedError(XlapyError):
+    """The program is valid, but xlapy cannot compile it."""
+
+
+class ArgumentError(XlapyError):
+    """A function or an executable was called with the wrong arguments."""
+
+
+class DeviceError(XlapyError):
+    """The GPU or its toolkit is missing, or its driver reported a failure."""
+
+
+class KernelFaultError(XlapyError):
+    """The simulator saw a kernel do something whose result a GPU leaves undefined."""

@@ -1,0 +1,53 @@
+"""The ops, a file a family. An op keeps its shape rule, NumPy meaning and indexing maps together."""
+
+from xlapy.hlo.ops.base import OPS, Op
+from xlapy.hlo.ops.contraction import Contraction, Convolution, Dot
+from xlapy.hlo.ops.control import (
+    AddDependency,
+    AfterAll,
+    Call,
+    Conditional,
+    CustomCall,
+    Fusion,
+    GetTupleElement,
+    Map,
+    OptimizationBarrier,
+    Scan,
+    Tuple,
+    While,
+)
+from xlapy.hlo.ops.conversion import BitcastConvert, Convert, ReducePrecision
+from xlapy.hlo.ops.dynamic import (
+    DynamicSlice,
+    DynamicUpdateSlice,
+    Gather,
+    GetDimensionSize,
+    Scatter,
+    SetDimensionSize,
+)
+from xlapy.hlo.ops.elementwise import Clamp, Compare, Elementwise, Pointwise, Select
+from xlapy.hlo.ops.movement import (
+    Bitcast,
+    Broadcast,
+    Concatenate,
+    Pad,
+    Reshape,
+    Reverse,
+    Slice,
+    Transpose,
+)
+from xlapy.hlo.ops.numerical import Cholesky, Fft, RngBitGenerator, TriangularSolve
+from xlapy.hlo.ops.reduction import Reduce, ReduceWindow, Reduction, SelectAndScatter
+from xlapy.hlo.ops.sorting import Sort, TopK
+from xlapy.hlo.ops.source import Constant, Iota, Parameter
+
+__all__ = [
+    "OPS", "AddDependency", "AfterAll", "Bitcast", "BitcastConvert", "Broadcast", "Call",
+    "Cholesky", "Clamp", "Compare", "Concatenate", "Conditional", "Constant", "Contraction",
+    "Convert", "Convolution", "CustomCall", "Dot", "DynamicSlice", "DynamicUpdateSlice",
+    "Elementwise", "Fft", "Fusion", "Gather", "GetDimensionSize", "GetTupleElement", "Iota", "Map",
+    "Op", "OptimizationBarrier", "Pad", "Parameter", "Pointwise", "Reduce", "ReducePrecision",
+    "ReduceWindow", "Reduction", "Reshape", "Reverse", "RngBitGenerator", "Scan", "Scatter",
+    "Select", "SelectAndScatter", "SetDimensionSize", "Slice", "Sort", "TopK", "Transpose",
+    "TriangularSolve", "Tuple", "While",
+]  # fmt: skip

@@ -1,0 +1,141 @@
+"""What every op provides: a shape rule, a meaning in NumPy, indexing maps and a spelling.
+
+An op is a frozen value that holds its attributes but not its operands, so two instructions
+compute the same thing if their ops and operands are equal. Each field says how it is written in
+HLO text, and the parser and the printer need nothing else:
+
+    permutation: Dims = attribute("dimensions", INTEGERS)
+
+XLA counterpart: HloOpcode, the subclasses of HloInstruction, ShapeInference and HloEvaluator.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import MISSING, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy.typing as npt
+
+from xlapy.errors import ShapeError
+from xlapy.hlo.attributes import COMPUTATION, COMPUTATIONS, Codec
+from xlapy.hlo.shape import AnyShape, Shape
+from xlapy.indexing import IndexingMap
+
+if TYPE_CHECKING:
+    from xlapy.hlo.graph import Computation
+
+Array = npt.NDArray[Any]
+Maps = tuple[IndexingMap, ...]
+
+OPS: dict[str, type[Op]] = {}
+
+
+@dataclass(frozen=True)
+class Op:
+    takes_tuples: ClassVar[bool] = False
+    hints: ClassVar[tuple[str, ...]] = ()  # Attributes that cannot change the result.
+
+    def __init_subclass__(cls, opcode: str | None = None) -> None:
+        if opcode is not None:
+            OPS[opcode] = cls
+            cls._opcode = opcode
+
+    _opcode: ClassVar[str]
+
+    @property
+    def opcode(self) -> str:
+        return self._opcode
+
+    def infer(self, *operands: Any, **_: Any) -> AnyShape:
+        """The result's shape, from one shape an operand. Raises `ShapeError` if they do not fit."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Any, **_: Any) -> Any:
+        """The result, from one array or tuple an operand."""
+        raise NotImplementedError
+
+    def operand_maps(self, *shapes: Any, **_: Any) -> Maps:
+        """For each operand, the elements that one result element reads.
+
+        Takes the shape of the result (the first, of several), then those of the operands. An op
+        that a kernel can compute at any index has these maps; any other must be expanded.
+        """
+        raise NotImplementedError
+
+    def runtime_sources(self, *shapes: Any, **_: Any) -> tuple[tuple[int, IndexingMap], ...]:
+        """For each runtime variable of the maps, the operand element that is clamped to give it."""
+        return ()
+
+    @property
+    def computations(self) -> list[Computation]:
+        called: list[Computation] = []
+
+        def note(computation: Computation) -> Computation:
+            called.append(computation)
+            return computation
+
+        self.map_computations(note)
+        return called
+
+    def map_computations(self, function: Callable[[Computation], Computation]) -> Self:
+        """This op, calling `function(c)` in place of each computation `c`."""
+        changes: dict[str, Any] = {}
+        for name, field in self.__dataclass_fields__.items():
+            codec = field.metadata.get("codec")
+            if codec is COMPUTATION:
+                changes[name] = function(getattr(self, name))
+            elif codec is COMPUTATIONS:
+                changes[name] = tuple(map(function, getattr(self, name)))
+        return dataclasses.replace(self, **changes) if changes else self
+
+
+def attribute(key: str, codec: Codec, default: Any = MISSING) -> Any:
+    """A field that is written `key=value`, and left out when it has its default."""
+    return dataclasses.field(default=default, metadata={"key": key, "codec": codec})
+
+
+def declared(part: str | None = None) -> Any:
+    """A field that the text gives only through the result's shape: its `dims` or `dtype`, or all."""
+    return dataclasses.field(metadata={"declared": part})
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ShapeError(message)
+
+
+def require_axes(axes: Sequence[int], rank: int, what: str = "dimensions") -> None:
+    valid = len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
+    require(valid, f"{what} {list(axes)} must be distinct and below the rank, {rank}")
+
+
+def require_scalar(x: Shape, like: Shape, what: str) -> None:
+    require(x == like.with_dims(()), f"{what} must be {like.dtype}[], not {x}")
+
+
+def require_signature(
+    computation: Computation, parameters: Iterable[AnyShape], result: AnyShape | None = None
+) -> None:
+    taken, given = [p.shape for p in computation.parameters], list(parameters)
+    require(taken == given, f"{computation.name} takes {taken} but is given {given}")
+    returned = computation.root.shape
+    require(result in (None, returned), f"{computation.name} must return {result}, not {returned}")
+
+
+def others(axes: Iterable[int], rank: int) -> list[int]:
+    """The axes that are not among `axes`, in order."""
+    return sorted(set(range(rank)) - set(axes))
+
+
+def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def identity_map(result: Shape) -> IndexingMap:
+    return IndexingMap.from_function(result.dims, lambda *index: index)
+
+
+def scalar_map(result: Shape) -> IndexingMap:
+    return IndexingMap.from_function(result.dims, lambda *index: ())
