@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
@@ -144,15 +144,17 @@ class Computation:
                 self.graph.remove_node(x)
                 candidates += x.operands
 
-    def post_order(self, roots: Iterable[Instruction] | None = None) -> list[Instruction]:
-        """What the root needs, operands first and in their order."""
+    def post_order(
+        self, roots: Iterable[Instruction] | None = None, skip: Container[Instruction] = ()
+    ) -> list[Instruction]:
+        """What the root needs, operands first and in their order. The search stops at `skip`."""
         # networkx's search would follow the edges, which have no order.
         order: list[Instruction] = []
         seen: set[Instruction] = set()
         stack: list[tuple[Instruction | None, Iterator[Instruction]]]
         stack = [(None, iter([self.root] if roots is None else roots))]
         while stack:
-            operand = next((x for x in stack[-1][1] if x not in seen), None)
+            operand = next((x for x in stack[-1][1] if x not in seen and x not in skip), None)
             if operand is not None:
                 seen.add(operand)
                 stack.append((operand, iter(operand.operands)))
@@ -163,6 +165,11 @@ class Computation:
     def instructions(self) -> list[Instruction]:
         """Every instruction, dead ones too, operands first and otherwise oldest first."""
         return self.post_order(self.graph)
+
+    def renumber(self) -> None:
+        """Makes ids follow dependence again, which rewrites break: an operand's is the lower."""
+        for x in self.instructions():
+            x.id = next(self._ids)
 
     @property
     def callees(self) -> list[Computation]:

@@ -195,14 +195,18 @@ class SelectAndScatter(Op, opcode="select-and-scatter"):
         return result.reshape(x.shape)
 
 
+def turns(positions: Array) -> list[Array]:
+    """Splits updates into batches that each touch a position once, keeping their order."""
+    order = np.argsort(positions, kind="stable")
+    turn = np.arange(order.size) - np.searchsorted(positions[order], positions[order])
+    return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
+
+
 def combine_at(
     combiner: Computation, targets: list[Array], positions: Array, updates: list[Array]
 ) -> None:
-    """Combines updates into flat arrays. Updates of one position apply in their order."""
-    order = np.argsort(positions, kind="stable")
-    turn = np.arange(order.size) - np.searchsorted(positions[order], positions[order])
-    by_turn = order[np.argsort(turn, kind="stable")]
-    for batch in np.split(by_turn, np.cumsum(np.bincount(turn))[:-1]):
+    """Combines updates into flat arrays."""
+    for batch in turns(positions):
         at = positions[batch]
         arguments = [target[at] for target in targets] + [update[batch] for update in updates]
         for target, new in zip(targets, interpreter.evaluate_each(combiner, *arguments), strict=True):

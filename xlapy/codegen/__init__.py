@@ -1,0 +1,1 @@
+"""From a planned fusion to the source of a Numba kernel, and from that source to machine code."""

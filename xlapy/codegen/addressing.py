@@ -1,0 +1,104 @@
+"""Index expressions, guards, loads and stores as kernel source.
+
+    x at (block, row * 2048 + thread * 8 + lane)  becomes
+
+    start = block * 4096 + thread * 8
+    load(x, start, row * 2048 + lane, aligned=8)
+
+The vector width and its alignment are read off the simplified offset. So is the guard, which is
+left out when the ranges show that the index cannot leave the array.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from xlapy.codegen.writer import Scope, Writer
+from xlapy.hlo.element_type import ElementType
+from xlapy.indexing import Constraint, Expression, Interval, Variable
+from xlapy.indexing.expression import Division, FloorDiv, format_sum
+from xlapy.passes.fusion.reads import Guard, Lane, Loaded
+from xlapy.passes.fusion.work import split_lanes
+
+
+class IndexOverflowError(Exception):
+    """An index does not fit the kernel's index type."""
+
+
+class Addressing:
+    def __init__(self, code: Writer, index_type: ElementType) -> None:
+        self.code, self.index_type = code, index_type
+        self.lanes: dict[str, Lane] = {}  # Those that the source mentions.
+
+    def once(self, key: Hashable, scope: Scope, hint: str, text: Callable[[], str]) -> str:
+        if key not in scope.values:
+            scope.values[key] = [self.code.let(scope, hint, text())]
+        return scope.values[key][0]
+
+    def spell(self, x: Expression) -> str:
+        if not Interval(*self.index_type.limits).contains(x.range):
+            raise IndexOverflowError
+        # Loop counters and lanes go last, so that a sum has the index type from its first term.
+        terms = sorted(x.terms, key=lambda term: all(isinstance(v, Lane) for v in term[0].variables))
+        return format_sum([(self._atom(atom), True, factor) for atom, factor in terms], x.constant)
+
+    def named(self, x: Expression, hint: str) -> str:
+        """`x` as a name or a number."""
+        if isinstance(x, Variable | Division) or not x.terms:
+            return self.spell(x)
+        return self.once(x, self.code.scope_of([x]), hint, lambda: self.spell(x))
+
+    def _atom(self, x: Expression) -> str:
+        scope = self.code.scope_of([x])
+        if isinstance(x, Loaded):
+            return scope.values[x][0]
+        if isinstance(x, Lane):
+            self.lanes[x.name] = x
+        if isinstance(x, Variable):
+            return x.name
+        assert isinstance(x, Division)
+        return self.once(x, scope, "i", lambda: self._division(x))
+
+    def _division(self, x: Division) -> str:
+        # A kernel divides without regard to sign, so a dividend that may be negative is raised.
+        borrowed = min(0, x.dividend.range.lower // x.divisor)
+        dividend = self.spell(x.dividend - borrowed * x.divisor)
+        dividend = f"({dividend})" if " " in dividend else dividend
+        if isinstance(x, FloorDiv):
+            return f"{dividend} // {x.divisor}" + f" - {-borrowed}" * bool(borrowed)
+        return f"{dividend} % {x.divisor}"
+
+    def condition(self, where: Guard) -> str:
+        """The name of a mask that is true where all the constraints hold."""
+        if any(constraint.never_holds for constraint in where):
+            return "False"
+
+        def text() -> str:
+            tests = [test for constraint in where for test in self._tests(constraint)]
+            return tests[0] if len(tests) == 1 else " & ".join(f"({test})" for test in tests)
+
+        return self.once(where, self.code.scope_of(c.expression for c in where), "inside", text)
+
+    def _tests(self, constraint: Constraint) -> list[str]:
+        x, (lower, upper) = constraint
+        if lower == upper:
+            return [f"{self.spell(x)} == {lower}"]
+        tests = [f">= {lower}"] * (lower > x.range.lower) + [f"< {upper + 1}"] * (upper < x.range.upper)
+        value = self.named(x, "position") if len(tests) == 2 else self.spell(x)
+        return [f"{value} {test}" for test in tests]
+
+    def access(
+        self, function: str, buffer: str, offset: Expression, where: Guard | str, *operands: str
+    ) -> str:
+        """A call of `load`, `store` or `atomic_update`."""
+        self.spell(offset - offset + offset.range.upper)  # The whole offset must fit, too.
+        start, lanes, aligned = split_lanes(offset)
+        arguments = [buffer, self.named(start, "start"), *operands]
+        if lanes.terms:
+            arguments += [self.spell(lanes), *[f"aligned={aligned}"] * (aligned > 1)]
+        if where:
+            arguments.append(f"where={where if isinstance(where, str) else self.condition(where)}")
+        return f"{function}({', '.join(arguments)})"
+
+    def lane_definitions(self) -> list[str]:
+        return [f"{name} = lanes({lane.range.size}{', 1' * lane.axis})" for name, lane in self.lanes.items()]

@@ -1,0 +1,1 @@
+"""What is particular to CUDA: its primitives, and the build from source to cubin."""

@@ -1,0 +1,154 @@
+"""The primitives of the kernel language on an NVIDIA GPU, for sm_80 and later."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import ir
+
+from xlapy.codegen.language.tile import Address, Buffer, Input, Shared, Tile, cast
+from xlapy.codegen.llvm_machine import (
+    C_FUNCTIONS,
+    I8,
+    I16,
+    I32,
+    I64,
+    LlvmMachine,
+    Run,
+    scalar_type,
+    tile_type,
+    vector_type,
+)
+from xlapy.hlo.element_type import BF16, F16, F32, U32, U64, ElementType
+
+VECTOR_BYTES = 16
+SHARED_MEMORY = 3  # Its address space.
+FLOAT = ir.FloatType()
+
+
+class CudaMachine(LlvmMachine):
+    def __init__(self, builder: Any) -> None:
+        super().__init__(builder)
+        # No two parameters of a kernel overlap: an in-place update takes one for both sides.
+        for argument in builder.function.args[1:]:  # The first is Numba's return slot.
+            if isinstance(argument.type, ir.PointerType):
+                argument.add_attribute("noalias")
+
+    def asm(self, text: str, constraints: str, result: Any, *arguments: Any, pure: bool = True) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        code = ir.InlineAsm(signature, text, constraints, side_effect=not pure)
+        return self.builder.call(code, arguments, attrs=["readnone"] if pure else ["convergent"] * ("sync" in text))
+
+    def function(self, name: str, *operands: Tile) -> Any:
+        x, values = operands[0], [operand.data for operand in operands]
+        if name == "negate":
+            return self.builder.fsub(self.shuffle(scalar_type(x.dtype)(-0.0), [0] * x.size), x.data)
+        if name in ("maximum", "minimum"):
+            if x.dtype is not F32:
+                return self.extremum(name, *operands)
+            text = f"{name[:3]}.NaN.f32 $0, $1, $2;"
+            return self.each(lambda a, b: self.asm(text, "=f,f,f", FLOAT, a, b), *values)
+        if name in ("popcnt", "count-leading-zeros"):
+            word = cast(x, U64 if x.dtype.bits == 64 else U32)
+            symbol = ("__nv_popc" if name == "popcnt" else "__nv_clz") + "ll" * (word.dtype is U64)
+            count = Tile(U32, x.shape, self.each(lambda a: self.call(symbol, I32, a), word.data))
+            return cast(count - (name != "popcnt") * (word.dtype.bits - x.dtype.bits), x.dtype).data
+        symbol = f"__nv_{C_FUNCTIONS[name]}" + "f" * (x.dtype is F32)
+        return self.each(lambda *xs: self.call(symbol, xs[0].type, *xs), *values)
+
+    def widen(self, x: Tile) -> Any:
+        builder = self.builder
+        if x.dtype is F16:
+            return self.each(lambda a: self.asm("cvt.f32.f16 $0, $1;", "=f,h", FLOAT, a), x.data)
+        if x.dtype is not BF16 or x.size % 2:
+            return super().widen(x)
+        # Two to a register, so each takes one shift or one mask.
+        pairs = self.elements(builder.bitcast(x.data, vector_type(I32, x.size // 2)))
+        words = [(builder.shl(pair, I32(16)), builder.and_(pair, I32(-65536))) for pair in pairs]
+        return self.vector([builder.bitcast(word, FLOAT) for word in itertools.chain(*words)])
+
+    def narrow(self, x: Tile, dtype: ElementType) -> Any:
+        if dtype not in (BF16, F16):
+            return super().narrow(x, dtype)
+        if x.size % 2:
+            return self.each(lambda a: self.asm(f"cvt.rn.{dtype}.f32 $0, $1;", "=h,f", I16, a), x.data)
+        values, text = self.elements(x.data), f"cvt.rn.{dtype}x2.f32 $0, $2, $1;"
+        pairs = [self.asm(text, "=r,f,f", I32, *values[i : i + 2]) for i in range(0, len(values), 2)]
+        return self.builder.bitcast(self.vector(pairs), tile_type(dtype, x.shape))
+
+    def spans(self, offsets: list[int], at: Address, exact: bool) -> Iterator[tuple[int, int]]:
+        """A vector is a power of two of elements, aligned to its own size."""
+
+        def cover(offsets: list[int], width: int) -> Iterator[tuple[int, int]]:
+            for block, grouped in itertools.groupby(offsets, lambda offset: offset // width):
+                inside = list(grouped)
+                uses_both_halves = inside[0] * 2 // width != inside[-1] * 2 // width
+                if len(inside) == width or (uses_both_halves and not exact):
+                    yield block * width, width
+                else:
+                    yield from cover(inside, width // 2)
+
+        widest = 8 * VECTOR_BYTES // at.buffer.dtype.bits
+        return cover(offsets, min(widest, at.aligned & -at.aligned))
+
+    def alignment(self, run: Run, dtype: ElementType) -> int:
+        return run.length * dtype.bits // 8
+
+    def read(self, buffer: Buffer, pointer: Any, size: int) -> Any:
+        kind = pointer.type.pointee
+        if isinstance(buffer, Shared) or not isinstance(kind, ir.VectorType):
+            return super().read(buffer, pointer, size)
+        words, suffix, registers, letter = _words(size)
+        is_input = isinstance(buffer, Input)
+        text = f"ld.global{'.nc' * is_input}{suffix} {registers}, [${len(words)}];"
+        constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
+        result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
+        loaded = self.asm(text, constraints, result, self.builder.ptrtoint(pointer, I64), pure=is_input)
+        if len(words) > 1:
+            loaded = self.vector([self.builder.extract_value(loaded, i) for i in range(len(words))])
+        return self.builder.bitcast(loaded, kind)
+
+    def write(self, buffer: Buffer, pointer: Any, vector: Any, size: int) -> None:
+        if isinstance(buffer, Shared) or not isinstance(vector.type, ir.VectorType):
+            return super().write(buffer, pointer, vector, size)
+        words, suffix, registers, letter = _words(size)
+        values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
+        text, constraints = f"st.global{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
+        address = self.builder.ptrtoint(pointer, I64)
+        self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
+        return None
+
+    def atomic_add(self, pointer: Any, x: Tile) -> None:
+        if not x.dtype.is_float:
+            return super().atomic_add(pointer, x)
+        text, register = f"red.add.{x.dtype} [$0], $1;", "f" if x.dtype is F32 else "d"
+        address = self.builder.ptrtoint(pointer, I64)
+        self.asm(text, f"l,{register},~{{memory}}", ir.VoidType(), address, x.data, pure=False)
+        return None
+
+    def shared_array(self, dtype: ElementType, size: int) -> Any:
+        module, storage = self.builder.module, ir.ArrayType(I8, size * max(8, dtype.bits) // 8)
+        array = ir.GlobalVariable(module, storage, module.get_unique_name("shared"), SHARED_MEMORY)
+        array.initializer, array.linkage, array.align = storage(ir.Undefined), "internal", VECTOR_BYTES
+        first = self.builder.bitcast(array, I8.as_pointer(SHARED_MEMORY))
+        return self.builder.addrspacecast(first, I8.as_pointer())
+
+    def shuffle_xor(self, x: Tile, distance: Tile) -> Any:
+        text = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+        return self.each(lambda a: self.asm(text, "=r,r,r", I32, a, distance.data, pure=False), x.data)
+
+    def set_condition(self, handle: Tile, value: Tile) -> None:
+        self.call("cudaGraphSetConditional", ir.VoidType(), handle.data, value.data)
+
+
+def _words(size: int) -> tuple[list[Any], str, str, str]:
+    """How PTX moves `size` bytes: register types, suffix, operand list and constraint letter.
+
+    Vector accesses are spelt in PTX because NVVM splits those of narrow elements in two.
+    """
+    if size <= 4:
+        return [I32 if size == 4 else I16], f".b{8 * size}", "$0", "r" if size == 4 else "h"
+    registers = ", ".join(f"${i}" for i in range(size // 4))
+    return [I32] * (size // 4), f".v{size // 4}.b32", f"{{{registers}}}", "r"

@@ -1,0 +1,76 @@
+"""Moving values between the lanes of a tile, and between the threads of a warp."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xlapy.codegen.language.tile import (
+    Static,
+    Tile,
+    Value,
+    as_tile,
+    broadcast_to,
+    cast,
+    machine,
+    permute,
+    positions,
+    reinterpret,
+)
+from xlapy.hlo.element_type import PRED, S32, U32, U64, integer_type
+from xlapy.hlo.shape import flatten
+
+__all__ = ["broadcast", "lanes", "reduce_lanes", "shfl_xor"]
+
+
+def lanes(*shape: int) -> Static:
+    """The numbers 0, 1, ... along the first axis of `shape`: `lanes(4, 1)` is a column of four."""
+    return positions(shape)
+
+
+def broadcast(x: Value, over: Static) -> Tile:
+    """`x`, repeated along the axes of some `lanes`."""
+    x = as_tile(x)
+    return broadcast_to(x, np.broadcast_shapes(x.shape, over.shape))
+
+
+def reduce_lanes(combine: Callable[..., Any], x: Any, over: Static) -> Any:
+    """Combines the elements of a tile, or of a tuple of tiles, along the axes of some `lanes`."""
+    tiles = [broadcast(tile, over) for tile in flatten(x)]
+    shape = np.broadcast_shapes(*(tile.shape for tile in tiles))
+    tiles = [broadcast_to(tile, shape) for tile in tiles]
+    for axis in range(-over.ndim, 0):
+        if over.shape[axis] > 1:
+            tiles = _fold(combine, tiles, axis)
+    # Leading axes of one element go, so that a whole reduction leaves a scalar.
+    while tiles[0].shape[:1] == (1,):
+        tiles = [permute(tile, positions(tile.shape)[0]) for tile in tiles]
+    return tuple(tiles) if isinstance(x, tuple) else tiles[0]
+
+
+def _fold(combine: Callable[..., Any], tiles: list[Tile], axis: int) -> list[Tile]:
+    def part(start: int, stop: int) -> list[Tile]:
+        chosen = positions(tiles[0].shape).take(range(start, stop), axis)
+        return [permute(tile, chosen) for tile in tiles]
+
+    size = tiles[0].shape[axis]
+    if size == 1:
+        return tiles
+    half = size // 2
+    total = _fold(combine, flatten(combine(*part(0, half), *part(half, 2 * half))), axis)
+    return flatten(combine(*total, *part(size - 1, size))) if size % 2 else total
+
+
+def shfl_xor(x: Tile, distance: Value) -> Tile:
+    """The `x` of the thread whose number is this one's xor `distance`. The whole warp takes part."""
+    dtype, mask = x.dtype, as_tile(distance, S32)
+
+    def shuffled(word: Tile) -> Tile:
+        return Tile(U32, x.shape, machine().shuffle_xor(cast(word, U32), mask))
+
+    if dtype is PRED:
+        return shuffled(x) != 0
+    bits = reinterpret(x, integer_type("unsigned", max(8, dtype.bits)))
+    if dtype.bits == 64:
+        return reinterpret(cast(shuffled(bits >> 32), U64) << 32 | cast(shuffled(bits), U64), dtype)
+    return reinterpret(cast(shuffled(bits), bits.dtype), dtype)

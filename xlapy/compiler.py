@@ -1,0 +1,86 @@
+"""The whole path, from text to executable.
+
+    text -> Module -> passes -> Program (thunks, buffers, kernel source) -> machine code -> Runner
+
+The cache is asked first, by the text itself. So a warm start parses nothing, and imports neither
+networkx nor Numba: every step that only compiling needs is imported where it is used.
+"""
+
+from __future__ import annotations
+
+from functools import cache as once
+from typing import TYPE_CHECKING, Any
+
+from xlapy.errors import ArgumentError
+from xlapy.hlo.element_type import BY_NUMPY
+from xlapy.hlo.shape import Shape
+from xlapy.options import Options
+from xlapy.runtime import cache
+from xlapy.runtime.array import Array, as_numpy, form_of
+from xlapy.runtime.backends import get_backend
+from xlapy.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from xlapy.hlo.graph import Module
+    from xlapy.lowering import Lowering
+
+
+def parse(text: str) -> Module:
+    """The verified module that HLO text describes. `str(module)` parses back."""
+    from xlapy.hlo import parser
+
+    return parser.parse(text)
+
+
+def compile(  # noqa: A001
+    text_or_module: str | Module, backend: str | None = None, options: Options | None = None
+) -> Executable:
+    """Compiles, caches and loads everything that a call will need.
+
+    `backend` is `"cuda"`, `"cpu"`, `"sim"` or `"interpreter"`. `None` takes CUDA where a GPU is
+    usable, and otherwise the CPU.
+    """
+    chosen, options = get_backend(backend), Options() if options is None else options
+    if not isinstance(options, Options):
+        raise ArgumentError(f"options must be an xlapy.Options, not {type(options).__name__}")
+    device = options.device or chosen.device()
+    if device.is_gpu != chosen.device().is_gpu:
+        raise ArgumentError(f"the {chosen.name} backend cannot run kernels planned for {device.name}")
+    source = text_or_module if isinstance(text_or_module, str) else _snapshot(text_or_module)
+
+    @once
+    def lowering() -> Lowering:
+        from xlapy.lowering import Lowering
+
+        return Lowering(parse(source) if isinstance(source, str) else source, device, options)
+
+    if chosen.name == "interpreter":
+        return lowering().interpret()
+    key = cache.key("program", chosen.name, chosen.target(), device, options, str(source))
+    entry = None if options.holds_code else cache.load(key)
+    if entry is None:
+        from xlapy.runtime.build import build_kernels
+
+        program = lowering().program()
+        entry = program, chosen.link(program, build_kernels(chosen.prepare(program), chosen))
+        if not options.holds_code:
+            cache.store(key, entry)
+    return Executable(chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised)
+
+
+def _snapshot(module: Any) -> Module:
+    """A verified copy, so that later edits of the module do not reach the executable."""
+    from xlapy.hlo.graph import Module
+    from xlapy.hlo.verifier import verify
+
+    if not isinstance(module, Module):
+        raise ArgumentError(f"expected HLO text or a Module, not {type(module).__name__}")
+    verify(module)
+    return module.copy()
+
+
+def device_put(array: Any, backend: str | None = None) -> Array:
+    """A copy of an array in a backend's memory, which calls can then use without another."""
+    memory, values = get_backend(backend).memory(), as_numpy(array, "the value")
+    form = form_of(Shape(BY_NUMPY[values.dtype], values.shape), memory)
+    return Array(form, memory.holding(form.encode(values)))

@@ -1,0 +1,57 @@
+"""What the cost model and the planner know of a processor.
+
+A CPU is described in a GPU's terms: its cores are processors, each runs blocks of one thread,
+and one instruction works on many lanes.
+
+XLA counterpart: se::DeviceDescription.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeviceDescription:
+    """Sizes are in bytes, times in seconds and rates per second."""
+
+    name: str
+    architecture: str  # `sm_80`, `sm_90a`, ..., or `cpu`.
+    processors: int  # Streaming multiprocessors, or cores.
+    clock: float
+    memory_bandwidth: float
+    l2_bandwidth: float
+    l2_size: int
+    launch_cost: float  # Of one more kernel in a graph.
+    memory_latency: float = 0.5e-6
+    instructions_per_clock: int = 128  # A processor, counted once a thread.
+    threads_per_processor: int = 2048
+    registers_per_processor: int = 65536
+    warp_size: int = 32
+    vector_bytes: int = 16  # The widest access.
+    instruction_lanes: int = 1  # How many f32 lanes one arithmetic instruction covers.
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.architecture != "cpu"
+
+
+H100 = DeviceDescription("H100", "sm_90a", 132, 1.755e9, 3.0e12, 5.5e12, 50 << 20, 1e-6)
+A100 = DeviceDescription("A100", "sm_80", 108, 1.41e9, 1.8e12, 4e12, 40 << 20, 1.5e-6, 0.5e-6, 64)
+
+
+def describe_cpu(cores: int, vector_bytes: int) -> DeviceDescription:
+    return DeviceDescription(
+        name="CPU",
+        architecture="cpu",
+        processors=cores,
+        clock=3e9,
+        memory_bandwidth=min(cores, 8) * 15e9,
+        l2_bandwidth=cores * 60e9,
+        l2_size=cores << 20,
+        launch_cost=0.1e-6,
+        memory_latency=0,
+        instructions_per_clock=2,
+        threads_per_processor=1,
+        warp_size=1,
+        vector_bytes=vector_bytes,
+        instruction_lanes=vector_bytes // 4,
+    )

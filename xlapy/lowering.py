@@ -1,0 +1,41 @@
+"""From a user's module to a `Program`. A warm start never imports this."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from xlapy.codegen.thunk_emitter import allocate_arrays, emit_program
+from xlapy.device import DeviceDescription
+from xlapy.hlo.graph import Module
+from xlapy.options import Options
+from xlapy.passes.entry_signature import lower_signature
+from xlapy.passes.expanders import expand_for_interpreter
+from xlapy.passes.fusion.planner import Planner
+from xlapy.passes.fusion.priority_fusion import Decision
+from xlapy.passes.pipeline import Pipeline
+from xlapy.program import Program, SequentialThunk
+from xlapy.runtime.executable import Executable
+from xlapy.runtime.interpreter import InterpreterRunner
+
+
+class Lowering:
+    def __init__(self, module: Module, device: DeviceDescription, options: Options) -> None:
+        """Takes over `module`."""
+        self.planner = Planner(device, options)
+        self.pipeline = Pipeline(self.planner)
+        self.module, self.signature = module, lower_signature(module, options)
+
+    @cached_property
+    def optimised(self) -> tuple[Module, list[Decision]]:
+        return self.pipeline.run(self.module), self.pipeline.decisions
+
+    def program(self) -> Program:
+        return emit_program(self.optimised[0], self.signature, self.planner)
+
+    def interpret(self) -> Executable:
+        """The oracle runs the module as it is, save for ops that have no meaning of their own."""
+        expand_for_interpreter(self.module)
+        _, results, slices = allocate_arrays(self.module)
+        program = Program(self.signature, SequentialThunk(()), b"", 0, tuple(slices[b].allocation for b in results))
+        runner = InterpreterRunner(program, self.module)
+        return Executable("interpreter", program, runner, lambda: (self.module, []))

@@ -1,0 +1,272 @@
+"""Local rewrites that make a program smaller and change no result, not even a NaN or a zero's sign.
+
+    b = broadcast(x), dimensions={1}
+    t = transpose(b), dimensions={1,0}    ->    t = broadcast(x), dimensions={0}
+
+So `x * 0`, `x + 0` and `x - x` stay as they are for floats. Kernels get data movement for free
+from their indexing maps; it is simplified here so that CSE sees twins and fusion has less to do.
+
+XLA counterpart: AlgebraicSimplifier and TupleSimplifier.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from functools import partial
+
+import numpy as np
+
+from xlapy.hlo import builder
+from xlapy.hlo.builder import apply, broadcast, constant_value, make, reshape, transpose
+from xlapy.hlo.element_type import PRED
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops import (
+    Broadcast,
+    Concatenate,
+    Constant,
+    Convert,
+    DynamicSlice,
+    DynamicUpdateSlice,
+    Elementwise,
+    GetTupleElement,
+    Pad,
+    Pointwise,
+    Reduce,
+    Reshape,
+    Reverse,
+    Select,
+    Slice,
+    Transpose,
+    Tuple,
+)
+from xlapy.hlo.ops.base import inverse
+from xlapy.hlo.ops.reduction import identity_element, simple_combiner
+from xlapy.passes import rewrite
+
+RULES: list[rewrite.Rule] = []
+rule = partial(rewrite.rule, RULES)
+
+SHORT_REDUCTION = 4
+
+
+def _is(x: Instruction, value: object) -> bool:
+    """Whether every element has exactly the bits of `value`."""
+    fill = constant_value(x)
+    return fill is not None and fill.tobytes() == np.array(value).astype(fill.dtype).tobytes()
+
+
+@rule("x = f32[2] parameter(0); t = (f32[2]) tuple(x); y = f32[2] get-tuple-element(t), index=0")
+def element_of_tuple(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(GetTupleElement(index), [Instruction(Tuple(), elements)]):
+            return elements[index]
+    return None
+
+
+@rule("x = f32[2,3] parameter(0); y = f32[2,3] slice(x), slice={[0:2], [0:3]}")
+def remove_identity(x: Instruction) -> Instruction | None:
+    """An op that leaves every element where it was, and as it was."""
+    match x.op:
+        case Reshape() | Slice() | Convert() | Concatenate() | DynamicSlice() | Elementwise("copy"):
+            return x.operands[0] if x.operands[0].shape == x.shape else None
+        case Broadcast(_, axes) | Transpose(axes):
+            return x.operands[0] if axes == tuple(range(x.array.rank)) else None
+        case Pad(padding):
+            return None if any(map(any, padding)) else x.operands[0]
+        case Reverse(axes):
+            return None if any(x.array.dims[axis] > 1 for axis in axes) else x.operands[0]
+        case DynamicUpdateSlice():
+            return x.operands[1] if x.operands[1].shape == x.shape else None
+    return None
+
+
+@rule("c = f32[2,2] constant({{7, 7}, {7, 7}})")
+def uniform_constant_is_broadcast(x: Instruction) -> Instruction | None:
+    if isinstance(x.op, Constant) and x.array.rank and x.array.size:
+        first = x.op.value.reshape(-1)[:1]
+        if x.op.data == first.tobytes() * x.array.size:
+            return builder.full(x, x.array, first[0])
+    return None
+
+
+@rule("c = f32[] constant(2); b = f32[2,3] broadcast(c), dimensions={}; y = f32[6] reshape(b)")
+def moved_scalar_is_broadcast(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(
+            Reshape() | Slice() | Reverse() | DynamicSlice(),
+            [Instruction(Broadcast(_, ()), [scalar]), *_],
+        ):
+            return broadcast(scalar, x.array.dims)
+    return None
+
+
+@rule("x = f32[6] parameter(0); r = f32[2,3] reshape(x); y = f32[3,2] reshape(r)")
+def merge_reshapes(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(Reshape(dims), [Instruction(Reshape(), [y])]):
+            return reshape(y, dims)
+    return None
+
+
+@rule(
+    "x = f32[2,3,4] parameter(0); t = f32[3,4,2] transpose(x), dimensions={1,2,0};"
+    "y = f32[3,2,4] transpose(t), dimensions={0,2,1}"
+)
+def merge_transposes(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(Transpose(outer), [Instruction(Transpose(inner), [y])]):
+            return transpose(y, (inner[axis] for axis in outer))
+    return None
+
+
+@rule(
+    "x = f32[3] parameter(0); b = f32[2,3] broadcast(x), dimensions={1};"
+    "y = f32[3,2] transpose(b), dimensions={1,0}"
+)
+def merge_into_broadcast(x: Instruction) -> Instruction | None:
+    """A broadcast or a transpose of a broadcast is one broadcast."""
+    match x:
+        case Instruction(Broadcast(_, moved) | Transpose(moved), [Instruction(Broadcast(_, axes), [y])]):
+            moved = inverse(moved) if isinstance(x.op, Transpose) else moved
+            return broadcast(y, x.array.dims, (moved[axis] for axis in axes))
+    return None
+
+
+@rule("x = f32[2,3] parameter(0); y = f32[3,4,2] broadcast(x), dimensions={2,0}")
+def broadcast_in_order(x: Instruction) -> Instruction | None:
+    """A broadcast that also permutes is a transpose first, where the planner can see it."""
+    match x:
+        case Instruction(Broadcast(dims, axes), [y]) if list(axes) != sorted(axes):
+            return broadcast(transpose(y, inverse(axes)), dims, sorted(axes))
+    return None
+
+
+@rule("x = f32[1,3] parameter(0); y = f32[3,1] transpose(x), dimensions={1,0}")
+def move_of_unit_axes_is_reshape(x: Instruction) -> Instruction | None:
+    """A reshape costs nothing even where it cannot be fused."""
+    match x:
+        case Instruction(Transpose(axes), [y]):
+            moved = [axis for axis in axes if y.array.dims[axis] != 1]
+        case Instruction(Broadcast(_, axes), [y]) if y.array.rank and y.array.size == x.array.size:
+            moved = list(axes)
+        case _:
+            return None
+    return reshape(y, x.array.dims) if moved == sorted(moved) else None
+
+
+@rule(
+    "x = f32[9] parameter(0); s = f32[4] slice(x), slice={[1:9:2]};"
+    "y = f32[2] slice(s), slice={[1:4:2]}"
+)
+def merge_slices(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(Slice(outer), [Instruction(Slice(inner), [y])]) if x.array.size:
+            taken = (range(*a)[slice(*b)] for a, b in zip(inner, outer, strict=True))
+            return make(Slice(tuple((r[0], r[-1] + 1, r.step) for r in taken)), y)
+    return None
+
+
+@rule(
+    "x = f32[5] parameter(0); i = s32[] constant(9);"
+    "y = f32[2] dynamic-slice(x, i), dynamic_slice_sizes={2}"
+)
+def dynamic_slice_at_constant_is_slice(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(DynamicSlice(sizes), [y, *starts]):
+            ranges = []
+            for start, size, whole in zip(map(constant_value, starts), sizes, y.array.dims, strict=True):
+                if start is None:
+                    return None
+                first = min(max(int(start), 0), whole - size)
+                ranges.append((first, first + size, 1))
+            return make(Slice(tuple(ranges)), y)
+    return None
+
+
+@rule("x = f32[] parameter(0); c = f32[] constant(-inf); y = f32[] maximum(c, x)")
+def remove_neutral_operand(x: Instruction) -> Instruction | None:
+    """`x * 1`, `max(x, -inf)`, `x + -0` and the like. Adding +0 would turn -0 into +0."""
+    match x:
+        case Instruction(Elementwise(name), [a, b]) if x.array.dtype.kind != "complex":
+            neutral = identity_element(name, x.array.dtype)
+            if name == "add" and x.array.dtype.is_float:
+                neutral = np.array(-0.0)
+            if neutral is not None:
+                return a if _is(b, neutral) else b if _is(a, neutral) else None
+            if name in ("subtract", "divide") and x.array.dtype is not PRED:
+                return a if _is(b, int(name == "divide")) else None
+    return None
+
+
+@rule("x = f32[] parameter(0); c = f32[] constant(8); y = f32[] divide(x, c)")
+def divide_by_power_of_two(x: Instruction) -> Instruction | None:
+    """Its reciprocal is exact, so multiplying rounds the same."""
+    match x:
+        case Instruction(Elementwise("divide"), [a, b]) if x.array.dtype.is_float:
+            divisor = constant_value(b)
+            if divisor is not None and abs(math.frexp(float(divisor))[0]) == 0.5:
+                with np.errstate(all="ignore"):
+                    reciprocal = float(np.array(1 / float(divisor)).astype(divisor.dtype))
+                return apply("multiply", a, reciprocal) if reciprocal * float(divisor) == 1 else None
+    return None
+
+
+@rule("x = f32[] parameter(0); n = f32[] negate(x); y = f32[] negate(n)")
+def cancel_involutions(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(Elementwise("negate" | "not") | Reverse(), [Instruction(inner, [y])]):
+            return y if inner == x.op else None
+    return None
+
+
+@rule("x = bf16[] parameter(0); w = f32[] convert(x); y = bf16[] convert(w)")
+def cancel_widening(x: Instruction) -> Instruction | None:
+    """Only a round trip through a type that holds every value; the other way round it rounds."""
+    match x:
+        case Instruction(Convert(dtype), [Instruction(Convert(wide), [y])]) if y.array.dtype is dtype:
+            holds_all = dtype is PRED or (wide.kind == dtype.kind and wide.bits >= max(32, dtype.bits))
+            return y if holds_all else None
+    return None
+
+
+@rule("x = f32[] parameter(0); z = f32[] negate(x); p = pred[] constant(false); y = f32[] select(p, x, z)")
+def select_without_choice(x: Instruction) -> Instruction | None:
+    match x:
+        case Instruction(Select(), [condition, a, b]):
+            return a if a is b or _is(condition, True) else b if _is(condition, False) else None
+    return None
+
+
+@rule("x = f32[] parameter(0); b = f32[4] broadcast(x), dimensions={}; y = f32[4] sine(b)")
+def compute_before_broadcast(x: Instruction) -> Instruction | None:
+    """An elementwise op on broadcasts of one kind is done on the smaller arrays."""
+    if isinstance(x.op, Pointwise) and x.array.rank and all(isinstance(y.op, Broadcast) for y in x.operands):
+        small = max(x.operands, key=lambda y: y.operands[0].array.rank)
+        if all(y.op == small.op or not y.operands[0].array.rank for y in x.operands):
+            dims = small.operands[0].array.dims
+            inner = [y.operands[0] if y.op == small.op else broadcast(y.operands[0], dims) for y in x.operands]
+            return make(small.op, make(x.op, *inner))
+    return None
+
+
+@rule(
+    "x = s32[5,3] parameter(0); z = s32[] constant(0);"
+    "y = s32[5] reduce(x, z), dimensions={1}, to_apply=add"
+)
+def unroll_short_reduction(x: Instruction) -> Instruction | None:
+    """A few elements are combined as slices, which lets what is around them fuse as usual."""
+    match x:
+        case Instruction(Reduce(axes, combiner), [y, initial]):
+            length, name = math.prod(y.array.dims[axis] for axis in axes), simple_combiner(combiner)
+            if name is None or not 0 < length <= SHORT_REDUCTION:
+                return None
+            dtype = y.array.dtype
+            wide = dtype.compute_type if dtype.is_float else dtype
+            terms = [broadcast(initial, x.array.dims)]
+            for position in np.ndindex(*(size if a in axes else 1 for a, size in enumerate(y.array.dims))):
+                ranges = [(i, i + 1 if a in axes else y.array.dims[a], 1) for a, i in enumerate(position)]
+                terms.append(reshape(make(Slice(tuple(ranges)), y), x.array.dims))
+            total = functools.reduce(partial(apply, name), (builder.convert(term, wide) for term in terms))
+            return builder.convert(total, dtype)
+    return None

@@ -1,0 +1,230 @@
+"""Gives every value a buffer, and inserts the copies that this needs.
+
+Values form chains: a scatter, a dynamic-update-slice or a loop takes over the buffer of an
+operand that nothing reads afterwards, and otherwise works on a copy. Then a chain that ends in a
+result is moved into that result's buffer, if the buffer is free by the time that the chain starts.
+That is all there is to donation and to loop state, whose buffers begin with an argument in them.
+
+    state = (i, x)    body: x' = f(x), i' = i + 1    ->    both in place, no copy
+    state = (x, y)    body: (y, x)                   ->    copies, through temporaries
+
+XLA counterpart: HloAliasAnalysis, CopyInsertion and BufferAssigner.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+from xlapy.hlo import ops
+from xlapy.hlo.element_type import PRED
+from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.packing import pack
+from xlapy.hlo.shape import Shape
+from xlapy.passes.dataflow import Dataflow, Value
+from xlapy.passes.fusion.accesses import Accesses, trace_accesses, updated_operands, updater
+from xlapy.passes.fusion.plans import UpdatePlan
+from xlapy.passes.fusion.region import Region
+from xlapy.passes.scheduler import schedule
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Some bytes that have no place yet."""
+
+    size: int
+    constant: bytes | None = None
+    moved_to: Buffer | None = None
+
+    @property
+    def home(self) -> Buffer:
+        buffer = self
+        while buffer.moved_to is not None:
+            buffer = buffer.moved_to
+        return buffer
+
+
+@dataclass
+class Launch:
+    fusion: Instruction
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+
+
+@dataclass
+class Copy:
+    shape: Shape
+    source: Buffer
+    target: Buffer
+
+
+@dataclass
+class Loop:
+    condition: list[Step]
+    predicate: Buffer
+    body: list[Step]
+
+
+@dataclass
+class Branch:
+    index: Buffer
+    branches: list[list[Step]]
+
+
+Step = Launch | Copy | Loop | Branch
+
+
+def assign_buffers(
+    computation: Computation, inputs: list[Buffer], outputs: list[Buffer], constants: dict[bytes, Buffer]
+) -> list[Step]:
+    """Steps that read `inputs` and leave the root in `outputs`, the only inputs that they write."""
+    return _Assigner(Dataflow(computation), inputs, outputs, constants).run()
+
+
+@dataclass
+class _Assigner:
+    dataflow: Dataflow
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    constants: dict[bytes, Buffer]
+    steps: list[Step] = field(default_factory=list)
+    # For each buffer that is made here: when, and which kernel output (if one) it then holds.
+    births: dict[Buffer, tuple[int, Value | None]] = field(default_factory=dict)
+
+    def run(self) -> list[Step]:
+        flow = self.dataflow
+        self.accesses: Callable[[Instruction], Accesses] = cache(_accesses)
+        self.buffers = dict(zip(flow.inputs, self.inputs, strict=True))
+        self.writable = set(self.outputs)
+        order = schedule(flow, self._wanted_overwrites())
+        self.last_read = {value: time for time, x in enumerate(order) for value in flow.operands(x)}
+        self.last_read |= dict.fromkeys(flow.outputs, len(order))
+        for time, x in enumerate(order):
+            self._assign(x, time)
+        self.deaths: dict[Buffer, int] = {}
+        for value, buffer in self.buffers.items():
+            death = self.last_read.get(value, self.births.get(buffer, (-1,))[0])
+            self.deaths[buffer] = max(death, self.deaths.get(buffer, -1))
+        self._move_into_outputs()
+        self._reuse_dying_inputs()
+        self._copy_into_outputs()
+        return self.steps
+
+    def _buffer(self, value: Value) -> Buffer:
+        if isinstance(op := value.instruction.op, ops.Constant):
+            data = pack(op.value).tobytes()
+            return self.constants.setdefault(data, Buffer(len(data), data))
+        return self.buffers[value]
+
+    def _updated(self, x: Instruction) -> list[tuple[Value, Value]]:
+        """The results of a step that must begin as one of its operands, each with that operand."""
+        flow = self.dataflow
+        if isinstance(x.op, ops.While):
+            pairs = zip(flow.values[x], flow.operands(x), strict=True)
+            return [(new, old) for new, old in pairs if new != old]
+        if isinstance(x.op, ops.Fusion) and isinstance(x.op.plan, UpdatePlan):
+            update = updater(self.accesses(x).region)
+            assert update is not None
+            positions = map(x.op.callee.parameters.index, updated_operands(update))
+            return [(new, flow.operands(x)[n]) for new, n in zip(flow.values[x], positions, strict=True)]
+        return []
+
+    def _wanted_overwrites(self) -> Iterator[tuple[Value, Instruction]]:
+        flow = self.dataflow
+        yield from ((old, x) for x in flow.steps for _, old in self._updated(x))
+        first_holder = dict(zip(self.inputs, flow.inputs, strict=True))
+        for value, buffer in zip(flow.outputs, self.outputs, strict=True):
+            if buffer in first_holder:
+                yield first_holder[buffer], value.instruction
+
+    def _may_overwrite(self, new: Value, buffer: Buffer) -> bool:
+        """Whether a kernel can write one of its outputs over a buffer that it also reads."""
+        x = new.instruction
+        if not isinstance(x.op, ops.Fusion):
+            return False
+        held = [self._buffer(value).home for value in self.dataflow.operands(x)]
+        readers = [p for p, held_in in zip(x.op.callee.parameters, held, strict=True) if held_in is buffer.home]
+        return self.accesses(x).may_overwrite(new.leaf, readers)
+
+    def _fresh(self, value: Value, time: int, *, is_copy: bool = False) -> Buffer:
+        buffer = self.buffers[value] = Buffer(value.shape.nbytes)
+        self.births[buffer] = time, None if is_copy else value
+        self.writable.add(buffer)
+        return buffer
+
+    def _assign(self, x: Instruction, time: int) -> None:
+        flow = self.dataflow
+        operands = [self._buffer(value) for value in flow.operands(x)]
+        taken: set[Buffer] = set()
+        for new, old in self._updated(x):
+            buffer = self._buffer(old)
+            is_free = buffer in self.writable and buffer not in taken and self.last_read[old] == time
+            # A loop's unchanged state may be the same array as some that it changes.
+            is_safe = old not in flow.values[x] if isinstance(x.op, ops.While) else self._may_overwrite(new, buffer)
+            if is_free and is_safe:
+                self.buffers[new] = buffer
+                taken.add(buffer)
+            else:
+                self._copy(old.shape, buffer, self._fresh(new, time, is_copy=True))
+        for value in flow.values[x]:
+            if value.instruction is x and value not in self.buffers:
+                self._fresh(value, time)
+        results = [self._buffer(value) for value in flow.values[x]]
+        match x.op:
+            case ops.While(condition, body):
+                predicate = Buffer(Shape(PRED, ()).nbytes)
+                test = assign_buffers(condition, results, [predicate], self.constants)
+                self.steps.append(Loop(test, predicate, assign_buffers(body, results, results, self.constants)))
+            case ops.Conditional(branches):
+                arguments = ([self._buffer(v) for v in flow.values[y]] for y in x.operands[1:])
+                pairs = zip(branches, arguments, strict=True)
+                lowered = [assign_buffers(branch, a, results, self.constants) for branch, a in pairs]
+                self.steps.append(Branch(operands[0], lowered))
+            case _:
+                self.steps.append(Launch(x, operands, results))
+
+    def _can_move(self, buffer: Buffer, target: Buffer) -> bool:
+        (birth, first), death = self.births[buffer], self.deaths.get(target, -1)
+        return death < birth or (death == birth and first is not None and self._may_overwrite(first, target))
+
+    def _move(self, buffer: Buffer, target: Buffer) -> None:
+        buffer.moved_to, self.deaths[target] = target, self.deaths[buffer]
+
+    def _move_into_outputs(self) -> None:
+        for value, target in zip(self.dataflow.outputs, self.outputs, strict=True):
+            buffer = self._buffer(value).home
+            if buffer in self.births and self._can_move(buffer, target):
+                self._move(buffer, target)
+
+    def _reuse_dying_inputs(self) -> None:
+        """An elementwise result takes over a temporary that its kernel is the last to read."""
+        for buffer, (birth, first) in self.births.items():
+            if buffer.moved_to is None and first is not None:
+                for value in self.dataflow.operands(first.instruction):
+                    target = self._buffer(value).home
+                    fits = target in self.births and target.size == buffer.size
+                    if fits and self.deaths[target] == birth and self._can_move(buffer, target):
+                        self._move(buffer, target)
+                        self.deaths[target] = max(self.deaths[target], birth + 1)
+                        break
+
+    def _copy_into_outputs(self) -> None:
+        pairs = zip(self.dataflow.outputs, self.outputs, strict=True)
+        moves = [(v.shape, self._buffer(v), out) for v, out in pairs if self._buffer(v).home is not out]
+        targets, staged = {target for _, _, target in moves}, []
+        # All outputs change at once, so a source that is also a target is set aside first.
+        for shape, source, target in moves:
+            staged.append((shape, Buffer(source.size) if source.home in targets else source, target))
+            self._copy(shape, source, staged[-1][1])
+        for move in staged:
+            self._copy(*move)
+
+    def _copy(self, shape: Shape, source: Buffer, target: Buffer) -> None:
+        if source is not target and shape.size:
+            self.steps.append(Copy(shape, source, target))
+
+
+def _accesses(x: Instruction) -> Accesses:
+    assert isinstance(x.op, ops.Fusion)
+    return trace_accesses(Region.of_computation(x.op.callee), x.op.plan)

@@ -1,0 +1,2 @@
+def expand(module, device): pass
+def expand_for_interpreter(module): pass

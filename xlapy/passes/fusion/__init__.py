@@ -1,0 +1,1 @@
+"""Fusion: which instructions share a kernel, and how that kernel's threads share the work."""

@@ -1,0 +1,232 @@
+"""Follows a plan through a region: every (instruction, index) that its kernel evaluates.
+
+    out = exp(x - broadcast(reduce(x)))  under a row plan:
+    out at (block, thread * 8 + lane) -> ... -> reduce at (block,), which is the team's own row,
+    so the team sweeps it in stage 0 -> x at (block, thread * 8 + lane), which is already there.
+
+A reduction that is reached at any other index is swept by each thread alone. So any region can
+run under any plan that fits its outputs, and what is slow is for the cost model to refuse.
+
+XLA counterpart: HloFusionAnalysis and ComputeGroupedOutputToInputIndexing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xlapy.hlo import ops
+from xlapy.hlo.graph import Instruction
+from xlapy.indexing import Constraint, Expression, Index, Interval, within
+from xlapy.passes.fusion.plans import ParallelPlan, Plan, TeamPlan, UpdatePlan
+from xlapy.passes.fusion.reads import (
+    SWEEPING,
+    Guard,
+    Loaded,
+    Read,
+    apply_map,
+    guard,
+    locate,
+    reads,
+    reshaped,
+    result_shape,
+    runtime_variable,
+    serial_sweep,
+    simplified,
+    swept_dims,
+    unflatten,
+)
+from xlapy.passes.fusion.region import Region
+
+MAX_EVALUATIONS = 600  # Numba's compile time grows faster than a kernel's length.
+MAX_DIVISIONS = 64  # In one index.
+
+
+class NoPlanError(Exception):
+    """A plan cannot run a region. The message is the reason."""
+
+
+class Write(NamedTuple):
+    """Stores `values` in `outputs` at `index`. Only a variadic scatter has several."""
+
+    outputs: tuple[Instruction, ...]
+    values: tuple[Read, ...]
+    index: Index
+    where: Guard
+    loaded: tuple[tuple[Loaded, Read], ...] = ()
+
+
+@dataclass
+class Accesses:
+    region: Region
+    plan: Plan
+    writes: list[Write]
+    evaluated: dict[tuple[Instruction, Index], list[Read]]  # With what each of them reads.
+    loads: dict[Instruction, list[Index]]
+    stages: list[list[Instruction]]  # The team's reductions. A stage needs only earlier ones.
+    write_sweep: int  # The stage whose sweep also writes, or one past the last.
+
+    def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
+        """Whether an output can share its buffer with some inputs: each thread must read in them
+        only the elements that it then writes.
+        """
+        x, plan = self.region.outputs[output], self.plan
+        read = [(y.array, index) for y in inputs for index in self.loads.get(y, ())]
+        if isinstance(plan, UpdatePlan) and (plan.atomic or plan.serial_axes):
+            return not read
+        # Each sweep of a team has its own counter, but gives a thread the same elements.
+        sweeps = range(len(self.stages) + 1)
+        same = {plan.step(n): plan.step(0) for n in sweeps} if isinstance(plan, TeamPlan) else {}
+
+        def place(bits: int, offset: Expression, where: Guard) -> Hashable:
+            return bits, offset.substitute(same), frozenset(c.substitute(same) for c in where)
+
+        own = (w for w in self.writes if x in w.outputs and x.array.dtype.bits >= 8)
+        written = {place(x.array.dtype.bits, locate(w.index, x.array.dims)[0], w.where) for w in own}
+        return all(place(shape.dtype.bits, *locate(index, shape.dims)) in written for shape, index in read)
+
+
+def trace_accesses(region: Region, plan: Plan) -> Accesses:
+    stages = _stages(region, plan)
+    stage_of = {x: number for number, stage in enumerate(stages) for x in stage}
+    write_sweep = max(_last_stages(region, plan, stage_of), default=0)
+    writes = _writes(region, plan, write_sweep, stages)
+    evaluated: dict[tuple[Instruction, Index], list[Read]] = {}
+    loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
+    pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
+    reached: set[Instruction] = set()
+    while pending:
+        x, index, _ = pending.pop()
+        if x not in region.members:
+            loads[x][index] = None
+        elif (x, index) not in evaluated:
+            swept: Index = ()
+            if isinstance(x.op, ops.Scatter):
+                raise NoPlanError("a scatter can only be the root of its kernel")
+            if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
+                swept = team_sweep(x, plan, stage_of[x])
+                reached.add(x)
+            elif isinstance(x.op, SWEEPING):
+                swept = serial_sweep(x, index)
+            operands, loaded = reads(x, index, swept)
+            evaluated[x, index] = operands + [source for _, source in loaded]
+            pending += evaluated[x, index]
+            _check_size(region, len(evaluated), index)
+    if isinstance(plan, TeamPlan) and not reached:
+        raise NoPlanError("no reduction is read along the team's own row")
+    stages = [[x for x in stage if x in reached] for stage in stages]
+    read = {x: list(indices) for x, indices in loads.items()}
+    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep)
+
+
+def _check_size(region: Region, evaluations: int, index: Index) -> None:
+    if evaluations > MAX_EVALUATIONS:
+        raise NoPlanError(f"the kernel would evaluate more than {MAX_EVALUATIONS} values")
+    if any(i.divisions > MAX_DIVISIONS for i in index):
+        raise NoPlanError(f"an index would take more than {MAX_DIVISIONS} divisions")
+
+
+def geometry(x: Instruction) -> tuple[int, int]:
+    """How many results a reduction or a contraction has, and how much each of them sweeps."""
+    return result_shape(x).size, math.prod(swept_dims(x))
+
+
+def team_index(x: Instruction, plan: TeamPlan) -> Index:
+    return unflatten(plan.kept, result_shape(x).dims)
+
+
+def team_sweep(x: Instruction, plan: TeamPlan, sweep: int) -> Index:
+    return unflatten(plan.swept(sweep), swept_dims(x))
+
+
+def _depths(region: Region, heroes: set[Instruction]) -> dict[Instruction, int]:
+    """For each member, how many of the team's reductions lead to it in a chain, itself included."""
+    depths: dict[Instruction, int] = {}
+    for x in region.ordered:
+        depths[x] = max((depths.get(y, 0) for y in x.operands), default=0) + (x in heroes)
+    return depths
+
+
+def _stages(region: Region, plan: Plan) -> list[list[Instruction]]:
+    if not isinstance(plan, TeamPlan):
+        return []
+    sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
+    heroes = [x for x in sweeping if geometry(x) == (plan.results, plan.length)]
+    depths = _depths(region, set(heroes))
+    return [[x for x in heroes if depths[x] == n + 1] for n in range(max(depths.values()))]
+
+
+def _last_stages(region: Region, plan: Plan, stage_of: dict[Instruction, int]) -> list[int]:
+    """Lower bounds on the sweep that writes. It is the last, so that nothing reads after it."""
+    if not isinstance(plan, TeamPlan):
+        return []
+    depths = _depths(region, set(stage_of))
+    return [*stage_of.values(), *(depths[x] for x in region.outputs if x.array.size != plan.results)]
+
+
+def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instruction]]) -> list[Write]:
+    if isinstance(plan, UpdatePlan):
+        return [_update(region, plan)]
+    if isinstance(plan, TeamPlan):
+        return [_team_write(x, plan, sweep, stages) for x in region.outputs]
+    assert isinstance(plan, ParallelPlan)
+    if any(x.array.size != math.prod(plan.dims) for x in region.outputs):
+        raise NoPlanError("its outputs differ in size")
+    return [
+        _write(x, reshaped(position, plan.dims, x.array.dims), plan.inside(position))
+        for x in region.outputs
+        for position in plan.positions
+    ]
+
+
+def _write(x: Instruction, index: Index, where: Guard) -> Write:
+    return Write((x,), (Read(x, index),), index, where)
+
+
+def _team_write(x: Instruction, plan: TeamPlan, sweep: int, stages: list[list[Instruction]]) -> Write:
+    inside = within(plan.kept, plan.results)
+    if x.array.size == plan.results:
+        first_member = Constraint(plan.member, Interval(0, 0))
+        return _write(x, unflatten(plan.kept, x.array.dims), guard([inside, first_member]))
+    for hero in (hero for stage in stages for hero in stage):
+        # An output as large as a reduction's input is written where that input is read.
+        swept = reads(hero, team_index(hero, plan), team_sweep(hero, plan, sweep)).operands[0]
+        if isinstance(hero.op, ops.Reduce) and x.array.size == swept.operand.array.size:
+            index = reshaped(swept.index, swept.operand.array.dims, x.array.dims)
+            return _write(x, index, guard([inside, within(plan.swept(sweep), plan.length)]))
+    raise NoPlanError("an output is neither one value a row nor a whole row")
+
+
+def updater(region: Region) -> Instruction | None:
+    """The scatter or dynamic-update-slice that is all of a region's result, if it can run in place."""
+    x, *others = {y.operands[0] if isinstance(y.op, ops.GetTupleElement) else y for y in region.outputs}
+    is_update = not others and isinstance(x.op, ops.Scatter | ops.DynamicUpdateSlice)
+    return x if is_update and not region.members.intersection(updated_operands(x)) else None
+
+
+def updated_operands(x: Instruction) -> tuple[Instruction, ...]:
+    return x.operands[: len(x.operands) // 2 if isinstance(x.op, ops.Scatter) else 1]
+
+
+def _update(region: Region, plan: UpdatePlan) -> Write:
+    x = updater(region)
+    assert x is not None
+    target, (position,) = x.operands[0].array, plan.positions
+    # An update goes where the matching read would have come from.
+    if isinstance(x.op, ops.Scatter):
+        _, indices, updates = x.op.split(x.operands)
+        op: ops.Op = x.op.as_gather(target.dims, plan.dims)
+        others, skipped = [indices.array], len(updates) - 1
+    else:
+        updates, op = [x.operands[1]], ops.DynamicSlice(plan.dims)
+        others, skipped = [start.array for start in x.operands[2:]], 1
+    shapes = updates[0].array, target, *others
+    to_target = op.operand_maps(*shapes)[0]
+    sources = zip(op.runtime_sources(*shapes), to_target.runtime_variables, strict=True)
+    loaded = tuple(runtime_variable(x, n + skipped, m, position, v.range) for (n, m), v in sources)
+    index, _ = apply_map(to_target, position, simplified(variable for variable, _ in loaded))
+    where = guard([*plan.inside(position), *locate(index, target.dims)[1]])
+    return Write(region.outputs, tuple(Read(u, position) for u in updates), index, where, loaded)

@@ -1,0 +1,180 @@
+"""Chooses a region's plan: lists the few that are plausible and takes the cheapest.
+
+XLA counterpart: GetEmitterFusionKind, which chooses by rules alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xlapy.device import DeviceDescription
+from xlapy.hlo import ops
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.base import others
+from xlapy.hlo.shape import Dims
+from xlapy.options import Options
+from xlapy.passes.fusion import cost_model
+from xlapy.passes.fusion.accesses import NoPlanError, geometry, trace_accesses, updater
+from xlapy.passes.fusion.plans import (
+    ColumnPlan,
+    LoopPlan,
+    Plan,
+    RowPlan,
+    TransposePlan,
+    UpdatePlan,
+    ceil_div,
+)
+from xlapy.passes.fusion.reads import SWEEPING, result_shape, swept_dims
+from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.work import KernelWork, count_work
+
+MAX_BUFFERS = 96
+MAX_PIECES = 4
+MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    plan: Plan
+    work: KernelWork
+    seconds: float
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Planner:
+    device: DeviceDescription
+    options: Options
+
+    def plan(self, region: Region) -> Estimate:
+        """Raises `NoPlanError` if no schedule can run the region."""
+        if len(region.inputs) + len(region.outputs) > MAX_BUFFERS:
+            raise NoPlanError(f"the kernel would take more than {MAX_BUFFERS} buffers")
+        estimates, reason = [], ""
+        for plan in dict.fromkeys(self.candidates(region)):
+            try:
+                estimates.append(self.price(region, plan))
+            except NoPlanError as error:
+                reason = reason or str(error)
+        if not estimates:
+            raise NoPlanError(reason)
+        return min(estimates, key=lambda estimate: estimate.seconds)
+
+    def price(self, region: Region, plan: Plan) -> Estimate:
+        work = count_work(trace_accesses(region, plan), self.device)
+        return Estimate(plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device))
+
+    def candidates(self, region: Region) -> Iterator[Plan]:
+        width = self.vector_width(region)
+        if x := updater(region):
+            yield from self.update_plans(x, width)
+            return
+        sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
+        for x in {geometry(x): x for x in sweeping}.values():
+            yield from self.row_plans(x, width)
+            yield from self.column_plans(x, width)
+        dims = region.outputs[0].array.dims
+        yield from self.loop_plans(dims, width, narrow=bool(sweeping))
+        for x in region.ordered:
+            if isinstance(x.op, ops.Concatenate) and x.array.size == math.prod(dims):
+                if len({y.shape for y in x.operands}) == 1 and len(x.operands) <= MAX_PIECES:
+                    yield from self.loop_plans(x.array.dims, width, x.op.axis, len(x.operands))
+        if any(isinstance(x.op, ops.Transpose | ops.Contraction) for x in region.members):
+            yield from self.transpose_plans(dims, width)
+        elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
+            yield TransposePlan(dims, len(dims) - 2, 1, threads=1, repeats=1, width=width)
+
+    def vector_width(self, region: Region) -> int:
+        """How many elements fill a vector, in the type that most of the traffic has."""
+        if not self.device.is_gpu:
+            return self.device.instruction_lanes
+        traffic: Counter[int] = Counter()
+        for x in (*region.inputs, *region.outputs):
+            traffic[max(x.array.dtype.bits, 8)] += x.array.nbytes
+        return 8 * self.device.vector_bytes // traffic.most_common(1)[0][0]
+
+    def block_size(self, elements: int, each: int) -> int:
+        return min(128, max(32, power_of_two(elements / each))) if self.device.is_gpu else 1
+
+    def widths(self, dims: Dims, width: int, *, narrow: bool = False) -> list[int]:
+        """A whole vector, and a part of one that never straddles two rows."""
+        width = min(width, power_of_two(math.prod(dims)))
+        minor = next((size for size in reversed(dims) if size > 1), 1)
+        return list(dict.fromkeys([width, math.gcd(width, minor), *[1] * narrow]))
+
+    def loop_plans(
+        self, dims: Dims, width: int, axis: int = 0, pieces: int = 1, *, narrow: bool = False
+    ) -> Iterator[Plan]:
+        piece = tuple(size // pieces if a == axis else size for a, size in enumerate(dims))
+        size = math.prod(piece)
+        fills_device = size >= self.device.processors * self.device.threads_per_processor * width
+        for lanes in self.widths(piece, width, narrow=narrow):
+            # Narrow accesses are repeated, so that a thread still has a vector's bytes in flight.
+            repeats = min(width // lanes, 4) if fills_device and self.device.is_gpu else 1
+            threads = self.block_size(size, lanes)
+            yield LoopPlan(dims, axis, pieces, threads=threads, repeats=repeats, width=lanes)
+
+    def transpose_plans(self, dims: Dims, width: int) -> Iterator[Plan]:
+        for axis in (axis for axis, size in enumerate(dims[:-1]) if size > 1):
+            for side in (8, 4, 2) if self.device.is_gpu else (width, 4):
+                rows = min(side, power_of_two(dims[axis]))
+                lanes = min(side if self.device.is_gpu else width, power_of_two(dims[-1]))
+                threads = self.block_size(dims[axis] * dims[-1], rows * lanes)
+                across = max(min(threads, 8, power_of_two(dims[-1] / lanes)), threads // power_of_two(dims[axis] / rows))
+                yield TransposePlan(dims, axis, across, threads=threads, repeats=rows, width=lanes)
+
+    def row_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
+        results, length = geometry(x)
+        if not self.device.is_gpu:
+            lanes = min(width, power_of_two(length))
+            repeats = min(4, ceil_div(length, lanes))
+            yield RowPlan(results, length, 1, threads=1, repeats=repeats, width=lanes)
+            return
+        lanes = math.gcd(width, *swept_dims(x)[-1:], length)
+        for held in 16, lanes:
+            team = min(power_of_two(length / max(held, lanes)), 512)
+            repeats = ceil_div(length, team * lanes)
+            if repeats * lanes > MAX_HELD:
+                team, repeats = 1024 if results < self.device.processors else team, max(1, min(8, 16 // lanes))
+            threads = max(team, self.block_size(results * team, 1))
+            yield RowPlan(results, length, team, threads=threads, repeats=repeats, width=lanes)
+
+    def column_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
+        results, length = geometry(x)
+        if results == 1:
+            return
+        if not self.device.is_gpu:
+            for lanes in self.widths(result_shape(x).dims, 4 * width):
+                yield ColumnPlan(results, length, 1, threads=1, repeats=1, width=lanes)
+            return
+        lanes = self.widths(result_shape(x).dims, min(width, 8))[-1]
+        for teams in 32, 8, 2:
+            team = min(256 // min(teams, power_of_two(results / lanes)), power_of_two(length / 2))
+            repeats = min(4, ceil_div(length, team))
+            yield ColumnPlan(results, length, team, threads=256, repeats=repeats, width=lanes)
+
+    def update_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
+        dims, colliding = x.operands[-1 if isinstance(x.op, ops.Scatter) else 1].array.dims, ()
+        if isinstance(x.op, ops.Scatter) and not x.op.unique_indices:
+            colliding = _colliding_axes(x.op, x.operands[0].array.rank, len(dims))
+        atomic = self.device.is_gpu and len(x.operands) == 3 and not self.options.deterministic
+        serial = () if atomic else colliding
+        parallel = tuple(size for axis, size in enumerate(dims) if axis not in serial)
+        atomic = atomic and bool(colliding)
+        for lanes in [1] if atomic else self.widths(parallel, width)[-1:]:
+            threads = self.block_size(math.prod(parallel), lanes)
+            yield UpdatePlan(dims, serial, atomic, threads=threads, repeats=1, width=lanes)
+
+
+def _colliding_axes(op: ops.Scatter, rank: int, update_rank: int) -> Dims:
+    """The axes of a scatter's updates along which two updates may go to one element."""
+    windows = zip(op.window_axes, others(op.inserted + op.batching, rank), strict=True)
+    batch = others(op.window_axes, update_rank)
+    apart = [batch[axis - (axis > op.vector_axis)] for axis in op.indices_batching]
+    return tuple(others(apart + [a for a, target in windows if target not in op.start_axes], update_rank))

@@ -1,0 +1,283 @@
+"""Plans: how the threads of a kernel share its work, as plain data.
+
+A plan is a few numbers, from which follow index expressions in `block`, `thread`, the lanes of a
+thread's tile and the counter of its loop. The cost model and the emitter read nothing else.
+
+>>> LoopPlan((1024, 4096), threads=128, repeats=1, width=8).positions
+[(block floordiv 4, (block mod 4) * 1024 + thread * 8 + lane)]
+
+XLA counterpart: each emitter's ComputeThreadIdToOutputIndexing and its launch dimensions.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from xlapy.hlo.shape import Dims
+from xlapy.indexing import Expression, Index, Variable, simplify, variable, within
+from xlapy.passes.fusion.reads import Guard, Lane, Step, guard, locate, simplified, unflatten
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Each thread holds a tile of `repeats` rows by `width` neighbouring lanes."""
+
+    threads: int
+    repeats: int
+    width: int
+
+    schedule: ClassVar[str]
+
+    @property
+    def blocks(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def block(self) -> Variable:
+        return variable("block", self.blocks)
+
+    @property
+    def thread(self) -> Variable:
+        return variable("thread", self.threads)
+
+    @property
+    def row(self) -> Lane:
+        return Lane("row", self.repeats, 1)
+
+    @property
+    def lane(self) -> Lane:
+        return Lane("lane", self.width, 0)
+
+
+@dataclass(frozen=True)
+class ParallelPlan(Plan):
+    """Each element of an array of `dims` belongs to one thread, which needs no other."""
+
+    dims: Dims
+
+    @property
+    def positions(self) -> list[Index]:
+        """The elements that a thread computes. They overshoot at a ragged edge."""
+        raise NotImplementedError
+
+    def inside(self, position: Index) -> Guard:
+        return locate(position, self.dims)[1]
+
+
+@dataclass(frozen=True)
+class LoopPlan(ParallelPlan):
+    """Threads walk the array in memory order.
+
+    With several `pieces`, the array is cut into equal parts along `axis` and a thread computes the
+    same place in each. That resolves a concatenation at compile time, and lets its parts share loads.
+    """
+
+    axis: int = 0
+    pieces: int = 1
+
+    schedule = "loop"
+
+    @property
+    def piece(self) -> Dims:
+        return tuple(n // self.pieces if a == self.axis else n for a, n in enumerate(self.dims))
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(math.prod(self.piece), self.threads * self.repeats * self.width)
+
+    @property
+    def offset(self) -> Expression:
+        vector = (self.block * self.repeats + self.row) * self.threads + self.thread
+        return simplify(vector * self.width + self.lane)
+
+    @cached_property
+    def positions(self) -> list[Index]:
+        first = unflatten(self.offset, self.piece)
+        return [
+            tuple(i + n * self.piece[a] * (a == self.axis) for a, i in enumerate(first))
+            for n in range(self.pieces)
+        ]
+
+    def inside(self, position: Index) -> Guard:
+        return guard([within(self.offset, math.prod(self.piece))])
+
+
+@dataclass(frozen=True)
+class TransposePlan(ParallelPlan):
+    """A thread's tile is a patch: `repeats` neighbours along `axis` by `width` along the last.
+
+    An input that is stored the other way round is loaded as vectors along `axis`, so it is
+    transposed in registers, for nothing. The same patch makes a plain dot: each load along one
+    side of it serves the whole other side.
+    """
+
+    axis: int
+    across: int  # How many threads of a block lie side by side along the last axis.
+
+    schedule = "transpose"
+
+    @property
+    def grid(self) -> Dims:
+        covered = {self.axis: self.threads // self.across * self.repeats}
+        covered[len(self.dims) - 1] = self.across * self.width
+        return tuple(ceil_div(size, covered.get(axis, 1)) for axis, size in enumerate(self.dims))
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+    @cached_property
+    def positions(self) -> list[Index]:
+        index, down = list(unflatten(self.block, self.grid)), self.threads // self.across
+        patch = index[self.axis] * down + self.thread // self.across
+        index[self.axis] = patch * self.repeats + self.row
+        index[-1] = (index[-1] * self.across + self.thread % self.across) * self.width + self.lane
+        return [simplified(index)]
+
+
+@dataclass(frozen=True)
+class UpdatePlan(ParallelPlan):
+    """Threads walk the update of a scatter or a dynamic-update-slice, and write into its operand.
+
+    Updates that may collide are either applied with atomics or, along `serial_axes`, in turn.
+    """
+
+    serial_axes: Dims = ()
+    atomic: bool = False
+
+    schedule = "update"
+
+    def _sizes(self, *, serial: bool) -> Dims:
+        return tuple(n for axis, n in enumerate(self.dims) if (axis in self.serial_axes) == serial)
+
+    @property
+    def _parallel(self) -> LoopPlan:
+        dims = self._sizes(serial=False)
+        return LoopPlan(dims, threads=self.threads, repeats=self.repeats, width=self.width)
+
+    @property
+    def blocks(self) -> int:
+        return self._parallel.blocks
+
+    @property
+    def step(self) -> Step:
+        return Step("step", math.prod(self._sizes(serial=True)))
+
+    @cached_property
+    def positions(self) -> list[Index]:
+        parts = iter(self._parallel.positions[0]), iter(unflatten(self.step, self._sizes(serial=True)))
+        return [tuple(next(parts[axis in self.serial_axes]) for axis in range(len(self.dims)))]
+
+    def inside(self, position: Index) -> Guard:
+        return self._parallel.inside(position)
+
+
+@dataclass(frozen=True)
+class TeamPlan(Plan):
+    """A team of threads sweeps `length` elements together, for each of `results` results.
+
+    Every reduction of that size is the team's. Each member ends up with its total, so it can feed
+    the next reduction or a last sweep that writes. When one step covers the sweep, the values stay
+    in registers from the first reduction to the last.
+    """
+
+    results: int
+    length: int
+    team: int
+
+    @property
+    def teams(self) -> int:
+        return self.threads // self.team
+
+    @property
+    def member_stride(self) -> int:
+        """How far apart the numbers of a team's threads are."""
+        raise NotImplementedError
+
+    @property
+    def member(self) -> Expression:
+        return simplify(self.thread // self.member_stride % self.team)
+
+    @property
+    def group(self) -> Expression:
+        """Which of its block's teams a thread is in."""
+        raise NotImplementedError
+
+    @property
+    def swept_lanes(self) -> tuple[Lane, ...]:
+        raise NotImplementedError
+
+    @property
+    def kept(self) -> Expression:
+        """The number of the result that a thread works on."""
+        raise NotImplementedError
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.length, self.team * math.prod(v.range.size for v in self.swept_lanes))
+
+    def step(self, sweep: int) -> Step:
+        return Step(f"step{sweep}", self.steps)
+
+    def swept(self, sweep: int) -> Expression:
+        """The position along the sweep of the elements that a thread holds."""
+        position = (self.step(sweep) * self.repeats + self.row) * self.team + self.member
+        return simplify(position * self.width + self.lane if self.lane in self.swept_lanes else position)
+
+
+@dataclass(frozen=True)
+class RowPlan(TeamPlan):
+    """For sweeps along memory: a team is neighbouring threads, and lanes lie along the sweep."""
+
+    schedule = "row"
+    member_stride = 1
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.results, self.teams)
+
+    @property
+    def group(self) -> Expression:
+        return simplify(self.thread // self.team)
+
+    @property
+    def swept_lanes(self) -> tuple[Lane, ...]:
+        return self.row, self.lane
+
+    @cached_property
+    def kept(self) -> Expression:
+        return simplify(self.block * self.teams + self.group)
+
+
+@dataclass(frozen=True)
+class ColumnPlan(TeamPlan):
+    """For sweeps across memory: neighbouring threads and lanes work on neighbouring results."""
+
+    schedule = "column"
+
+    @property
+    def member_stride(self) -> int:
+        return self.teams
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.results, self.teams * self.width)
+
+    @property
+    def group(self) -> Expression:
+        return simplify(self.thread % self.teams)
+
+    @property
+    def swept_lanes(self) -> tuple[Lane, ...]:
+        return (self.row,)
+
+    @cached_property
+    def kept(self) -> Expression:
+        return simplify((self.block * self.teams + self.group) * self.width + self.lane)

@@ -1,0 +1,292 @@
+"""Decides which instructions share a kernel, always taking the step that saves most time next.
+
+Every fusible instruction starts as a kernel of its own. There are two kinds of step:
+
+- A producer is copied into its consumers, and disappears if no other reader is left. Copying
+  recomputes it, which is priced and not forbidden.
+- Two kernels become one with several outputs: a producer that others still read with one of its
+  consumers, or two siblings that read the same array. These wait until no copy pays.
+
+A step's priority is the predicted time before it, less the time after. A step changes only its
+neighbours' priorities, and estimates of unchanged pairs are kept.
+
+    exp = exponential(x)                 fusion = fusion(x), calls={exponential, negate}
+    out = negate(exp)             ->
+
+XLA counterpart: PriorityFusion and MultiOutputFusion.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import networkx as nx
+
+from xlapy.errors import UnsupportedError
+from xlapy.hlo import ops
+from xlapy.hlo.builder import constant_value
+from xlapy.hlo.graph import Computation, Instruction
+from xlapy.passes.contract_multiply_add import is_contracted
+from xlapy.passes.fusion.accesses import NoPlanError
+from xlapy.passes.fusion.planner import Estimate, Planner
+from xlapy.passes.fusion.reads import FUSIBLE
+from xlapy.passes.fusion.region import Region
+
+MAX_SIBLINGS = 8  # How many other readers of an array a kernel is tried with.
+
+Node = Region | Instruction  # A kernel, or an instruction that can be in none.
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A step that was taken or refused. Kernels are named after their first output."""
+
+    kind: Literal["producer", "multi-output"]
+    producer: str
+    consumers: tuple[str, ...]
+    fused: bool
+    reason: str
+    unfused_seconds: float
+    fused_seconds: float | None  # `None` if no schedule can run the result.
+
+    def __str__(self) -> str:
+        verdict = "fused" if self.fused else "kept apart"
+        after = "no plan" if self.fused_seconds is None else f"{self.fused_seconds * 1e6:.1f} us"
+        times = f"{self.unfused_seconds * 1e6:.1f} us apart, {after} together"
+        return f"{self.producer} and {', '.join(self.consumers)}: {verdict}, {self.reason} ({times})"
+
+
+@dataclass
+class _Step:
+    """Replaces the kernels `before` by the kernels `after`."""
+
+    decision: Decision
+    before: list[Region]
+    after: list[Region] = field(default_factory=list)
+
+    @property
+    def gain(self) -> float:
+        fused = self.decision.fused_seconds
+        return -1 if fused is None else self.decision.unfused_seconds - fused
+
+
+def default_worklist(computation: Computation) -> list[Instruction]:
+    return computation.post_order()
+
+
+def is_fusible(x: Instruction) -> bool:
+    if isinstance(x.op, ops.GetTupleElement):
+        return is_fusible(x.operands[0])
+    return isinstance(x.op, FUSIBLE)
+
+
+def _is_free(x: Instruction) -> bool:
+    """Whether every reader should hold its own copy, whatever the cost model says."""
+    return isinstance(x.op, ops.Reshape) or constant_value(x) is not None or is_contracted(x)
+
+
+def _seed(outputs: list[Instruction]) -> Region:
+    members, pending = set(outputs), list(outputs)
+    while pending:
+        x = pending.pop()
+        # An array that is updated in place has to exist in memory.
+        skipped = len(x.operands) // 2 if isinstance(x.op, ops.Scatter) else 0
+        skipped += isinstance(x.op, ops.DynamicUpdateSlice)
+        for y in x.operands[skipped:]:
+            if y not in members and y not in x.operands[:skipped]:
+                if _is_free(y) or isinstance(x.op, ops.GetTupleElement):
+                    members.add(y)
+                    pending.append(y)
+    return Region(frozenset(members), tuple(outputs))
+
+
+class PriorityFusion:
+    def __init__(self, computation: Computation, planner: Planner, fuel: int | None) -> None:
+        self.planner, self.fuel = planner, fuel
+        self.decisions: list[Decision] = []
+        # Edges run from the kernel that writes an array to the kernels that read it.
+        self.kernels: nx.DiGraph[Node] = nx.DiGraph()
+        self.writer: dict[Instruction, Node] = {}
+        self.estimates: dict[Region, Estimate] = {}
+        self.merged: dict[tuple[Region, Region, tuple[Instruction, ...]], Region | str] = {}
+        self.heap: list[tuple[int, float, int, Region]] = []
+        self.entries: dict[tuple[int, Region], int] = {}  # The live heap entry of each.
+        self.serial = itertools.count()
+        self.root = computation.root
+        self._start(computation)
+        worklist = (planner.options.worklist or default_worklist)(computation)
+        for node in dict.fromkeys(self.writer.get(x) for x in worklist):
+            if isinstance(node, Region):
+                self._enqueue(node)
+
+    def _start(self, computation: Computation) -> None:
+        """Makes a kernel of each instruction that something reads from memory."""
+        needed, nodes = {computation.root}, list[Node]()
+        for x in reversed(computation.post_order()):
+            if x not in needed or x in self.writer:
+                continue
+            node: Node = x
+            # A reshape of an array in memory is the same bytes, so it needs no kernel.
+            if is_fusible(x) and not isinstance(x.op, ops.Reshape):
+                is_element = isinstance(x.op, ops.GetTupleElement)
+                node = _seed(sorted(x.operands[0].users, key=lambda y: y.id) if is_element else [x])
+                try:
+                    self.estimates[node] = self.planner.plan(node)
+                except NoPlanError as error:
+                    raise UnsupportedError(f"cannot compile {x.origin or x}: {error}") from None
+            self.writer |= dict.fromkeys(_outputs(node), node)
+            needed.update(_inputs(node))
+            nodes.append(node)
+        for node in reversed(nodes):
+            self._connect(node)
+
+    def _connect(self, node: Node) -> None:
+        self.kernels.add_node(node)
+        self.kernels.add_edges_from((self.writer[x], node) for x in _inputs(node))
+
+    def run(self) -> list[tuple[Region, Estimate]]:
+        while self.heap and self.fuel != 0:
+            tier, negated_gain, serial, region = heapq.heappop(self.heap)
+            if self.entries.get((tier, region)) != serial or region not in self.kernels:
+                continue
+            step = self._best(tier, region)
+            if step is not None and step.gain < -negated_gain:
+                self._push(tier, region, step.gain)  # It was queued on a guess.
+            elif step is not None:
+                self._take(step)
+        regions = [node for node in self.kernels if isinstance(node, Region)]
+        self._record_refusals(regions)
+        return [(region, self.estimates[region]) for region in regions]
+
+    def _enqueue(self, region: Region) -> None:
+        self.entries.pop((0, region), None)
+        if (step := self._best(0, region)) is not None:
+            self._push(0, region, step.gain)
+        # Pricing the second kind of step waits until it is wanted, as most regions never last.
+        self._push(1, region, float("inf"))
+
+    def _push(self, tier: int, region: Region, gain: float) -> None:
+        self.entries[tier, region] = serial = next(self.serial)
+        heapq.heappush(self.heap, (tier, -gain, serial, region))
+
+    def _best(self, tier: int, region: Region) -> _Step | None:
+        steps = self._multi_output_steps(region) if tier else self._producer_steps(region)
+        paying = sorted((step for step in steps if step.gain >= 0), key=lambda step: -step.gain)
+        return next((step for step in paying if not (tier and self._makes_cycle(step))), None)
+
+    def _merge(self, a: Region, b: Region, outputs: Iterable[Instruction]) -> Region | str:
+        """The kernel that computes `outputs` from the members of both, or why there is none."""
+        key = a, b, tuple(outputs)
+        if key not in self.merged:
+            region = Region.of(a.members | b.members, key[2])
+            try:
+                self.estimates[region], self.merged[key] = self.planner.plan(region), region
+            except NoPlanError as error:
+                self.merged[key] = str(error)
+        return self.merged[key]
+
+    def _step(
+        self,
+        kind: Literal["producer", "multi-output"],
+        first: Region,
+        others: list[Region],
+        after: list[Region | str],
+        reason: str,
+    ) -> _Step:
+        unfused = sum(self.estimates[region].seconds for region in (first, *others))
+        regions = [region for region in after if isinstance(region, Region)]
+        fused: float | None = sum(self.estimates[region].seconds for region in regions)
+        if refusals := [region for region in after if isinstance(region, str)]:
+            fused, reason = None, refusals[0]
+        elif fused is not None and fused > unfused:
+            reason = "it would be slower"
+        names = tuple(region.name for region in others)
+        pays = fused is not None and fused <= unfused
+        decision = Decision(kind, first.name, names, pays, reason, unfused, fused)
+        kept = [first] * (first in regions)
+        return _Step(decision, [first, *others][len(kept) :], [r for r in regions if r is not first])
+
+    def _producer_steps(self, producer: Region) -> Iterator[_Step]:
+        readers = list(self.kernels.successors(producer))
+        consumers = [node for node in readers if isinstance(node, Region)]
+        copies = {c: self._merge(producer, c, c.outputs) for c in consumers}
+        if consumers and len(consumers) == len(readers) and self.root not in producer.outputs:
+            reason = "the producer need not be stored"
+            yield self._step("producer", producer, consumers, list(copies.values()), reason)
+        # The producer may also stay, and be copied only where that beats reading it back.
+        faster = {
+            consumer: copy
+            for consumer, copy in copies.items()
+            if isinstance(copy, Region) and self.estimates[copy].seconds < self.estimates[consumer].seconds
+        }
+        if faster:
+            reason = "recomputing the producer is cheaper than reading it"
+            yield self._step("producer", producer, list(faster), [producer, *faster.values()], reason)
+
+    def _multi_output_steps(self, region: Region) -> Iterator[_Step]:
+        partners = dict.fromkeys(self.kernels.successors(region), "the consumer need not reread it")
+        largest = max(x.array.size for x in (*region.inputs, *region.outputs))
+        for x in region.inputs:
+            if x.array.size > 1 and x.array.size * 16 >= largest:
+                readers = (r for r in self.kernels.successors(self.writer[x]) if x in _inputs(r))
+                for sibling in itertools.islice(readers, MAX_SIBLINGS):
+                    partners.setdefault(sibling, f"both read {x.name}")
+        for partner, reason in partners.items():
+            if isinstance(partner, Region) and partner is not region:
+                pair = sorted((region, partner), key=lambda r: r.outputs[0].id)
+                outputs = [x for r in pair for x in r.outputs if self._is_read(x, besides=pair)]
+                yield self._step("multi-output", region, [partner], [self._merge(pair[0], pair[1], outputs)], reason)
+
+    def _is_read(self, x: Instruction, besides: list[Region]) -> bool:
+        readers = self.kernels.successors(self.writer[x])
+        return x is self.root or any(r not in besides and x in _inputs(r) for r in readers)
+
+    def _makes_cycle(self, step: _Step) -> bool:
+        """Whether a third kernel must run after one of two kernels and before the other."""
+        a, b = step.before
+        detours = nx.restricted_view(self.kernels, [], [(a, b), (b, a)])
+        return bool(nx.has_path(detours, a, b) or nx.has_path(detours, b, a))
+
+    def _take(self, step: _Step) -> None:
+        self.decisions.append(step.decision)
+        self.fuel = self.fuel and self.fuel - 1
+        sources = [node for old in step.before for node in self.kernels.predecessors(old)]
+        readers = [node for old in step.before for node in self.kernels.successors(old)]
+        self.kernels.remove_nodes_from(step.before)
+        for region in step.after:
+            self.writer |= dict.fromkeys(region.outputs, region)
+        for node in (*step.after, *(r for r in readers if r in self.kernels)):
+            self._connect(node)
+        sources += [node for new in step.after for node in self.kernels.predecessors(new)]
+        while sources:  # A kernel whose last reader now recomputes its value is dead.
+            if (node := sources.pop()) in self.kernels and isinstance(node, Region):
+                if not self.kernels.succ[node] and self.root not in node.outputs:
+                    sources += self.kernels.predecessors(node)
+                    self.kernels.remove_node(node)
+        changed = [n for new in step.after for n in (new, *self.kernels.predecessors(new))]
+        for node in dict.fromkeys(changed):
+            if isinstance(node, Region):
+                self._enqueue(node)
+
+    def _record_refusals(self, regions: list[Region]) -> None:
+        for region in regions:
+            for step in (*self._producer_steps(region), *self._multi_output_steps(region)):
+                decision = step.decision
+                if decision.fused:
+                    is_cyclic = decision.kind == "multi-output" and self._makes_cycle(step)
+                    reason = "a third kernel must run between them" if is_cyclic else "it was not in the queue"
+                    reason = "the fuel ran out" if self.fuel == 0 and not is_cyclic else reason
+                    decision = replace(decision, fused=False, reason=reason)
+                self.decisions.append(decision)
+
+
+def _inputs(node: Node) -> Iterable[Instruction]:
+    return node.inputs if isinstance(node, Region) else node.operands
+
+
+def _outputs(node: Node) -> Iterable[Instruction]:
+    return node.outputs if isinstance(node, Region) else (node,)

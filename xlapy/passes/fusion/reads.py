@@ -1,0 +1,200 @@
+"""One step of the walk from a kernel's outputs to its inputs: what an element reads.
+
+The cost model and the emitter both walk a fusion by asking `reads(instruction, index)`, so what
+is priced is what is emitted. The index is an expression in a kernel's own variables:
+
+    reads(transpose(x), (block, thread * 8 + lane))  ->  x at (thread * 8 + lane, block)
+
+An index may lie outside its array, at a ragged edge or on the unused side of a concatenation.
+That is harmless: only loads are guarded, and the value is dropped later.
+
+XLA counterpart: ComputeOutputToInputIndexing and ComposeIndexingMaps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from xlapy.hlo import ops
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.movement import Rearrangement
+from xlapy.hlo.shape import Dims, Shape, leaves
+from xlapy.indexing import (
+    Constraint,
+    Expression,
+    Index,
+    IndexingMap,
+    Interval,
+    Variable,
+    delinearize,
+    linearize,
+    simplify,
+    simplify_constraint,
+    within,
+)
+from xlapy.indexing.expression import variables_of
+
+Guard = tuple[Constraint, ...]
+
+
+class Lane(Variable):
+    """Runs over one axis of a thread's tile, so all its values are at hand at once."""
+
+    def __init__(self, name: str, size: int, axis: int) -> None:
+        super().__init__(name, Interval(0, size - 1))
+        self.axis = axis  # Counted from the last.
+
+
+class Step(Variable):
+    """The counter of a loop that each thread runs."""
+
+    def __init__(self, name: str, size: int, depth: int = 1) -> None:
+        super().__init__(name, Interval(0, size - 1))
+        self.depth = depth
+
+
+class Loaded(Variable):
+    """A runtime variable: the element at `index` of the instruction `source`, clamped to bounds."""
+
+    def __init__(self, source: int, index: Index, bounds: Interval) -> None:
+        super().__init__(f"rt{source}", bounds)
+        self.index = index
+        self.variables |= variables_of(index)
+
+    def evaluate(self, point: Mapping[Variable, Any]) -> Any:
+        """A stand-in for unknown data: different elements lead to scattered places."""
+        mixed = sum((i.evaluate(point) * (7919 + 2 * n) for n, i in enumerate(self.index)), 0)
+        return mixed % self.range.size
+
+
+class Read(NamedTuple):
+    operand: Instruction
+    index: Index
+    where: Guard = ()
+
+
+class Reads(NamedTuple):
+    operands: list[Read]
+    loaded: tuple[tuple[Loaded, Read], ...] = ()  # The runtime variables in `operands`.
+
+
+FUSIBLE = (
+    ops.Pointwise,
+    Rearrangement,
+    ops.Reduction,
+    ops.Contraction,
+    ops.Concatenate,
+    ops.Pad,
+    ops.Iota,
+    ops.DynamicSlice,
+    ops.DynamicUpdateSlice,
+    ops.Gather,
+    ops.Scatter,
+)
+SWEEPING = ops.Reduction, ops.Contraction  # Ops that read a whole range for each element.
+CHOOSING = ops.Concatenate, ops.Pad, ops.DynamicUpdateSlice  # Ops that take one of their reads.
+
+
+def result_shape(x: Instruction) -> Shape:
+    """The shape of an array, or of the first result of a variadic op."""
+    return x.shape if isinstance(x.shape, Shape) else leaves(x.shape)[0]
+
+
+def operand_maps(x: Instruction) -> tuple[IndexingMap, ...]:
+    op = x.op.map_computations(lambda _: None)  # type: ignore[arg-type,return-value]
+    return _simplified_maps(op, result_shape(x), *(operand.array for operand in x.operands))
+
+
+@lru_cache(maxsize=1 << 12)
+def _simplified_maps(op: ops.Op, *shapes: Shape) -> tuple[IndexingMap, ...]:
+    # Only the results are simplified, so that the variables keep the bounds of their arrays.
+    maps = op.operand_maps(*shapes)
+    return tuple(IndexingMap(m.dimensions, simplified(m.results), m.range_variables, m.runtime_variables, m.constraints) for m in maps)
+
+
+def swept_dims(x: Instruction) -> Dims:
+    """The sizes of the range that a reduction or a contraction sweeps for one element."""
+    return tuple(s.range.size for s in operand_maps(x)[0].range_variables)
+
+
+def serial_sweep(x: Instruction, index: Index) -> Index:
+    """A loop counter for each swept dimension, for a thread that sweeps alone."""
+    outer = max((v.depth for v in variables_of(index) if isinstance(v, Step)), default=0)
+    depths = enumerate(swept_dims(x), outer + 1)
+    return simplified(Step(f"k{depth}", size, depth) for depth, size in depths)
+
+
+def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
+    """What `x` reads at `index`, and at one point of its range if it sweeps one.
+
+    For an op that chooses, the first read whose guard holds is taken, and otherwise the last.
+    """
+    if isinstance(x.op, ops.Pointwise):
+        return Reads([Read(operand, index if operand.array.rank else ()) for operand in x.operands])
+    if isinstance(x.op, ops.GetTupleElement):
+        return Reads([Read(x.operands[0], index)])
+    maps, shapes = operand_maps(x), [operand.array for operand in x.operands]
+    sources = x.op.runtime_sources(result_shape(x), *shapes)
+    bounds = [v.range for m in maps for v in m.runtime_variables]
+    loaded = tuple(runtime_variable(x, *s, index, b) for s, b in zip(sources, bounds, strict=True))
+    symbols = swept + simplified(variable for variable, _ in loaded)
+    found = [
+        Read(operand, *apply_map(m, index, symbols if m.symbols else ()))
+        for number, (operand, m) in enumerate(zip(x.operands, maps, strict=True))
+        if number < (min(number for number, _ in sources) if sources else len(maps))
+    ]
+    if isinstance(x.op, ops.DynamicUpdateSlice):
+        found.reverse()
+    if isinstance(x.op, CHOOSING):
+        found = [r for r in found if not any(c.never_holds for c in r.where)] or found[-1:]
+        found = found[: next((n + 1 for n, read in enumerate(found) if not read.where), None)]
+    return Reads(found, tuple(pair for pair in loaded if pair[0].range.size > 1))
+
+
+def runtime_variable(
+    x: Instruction, operand: int, source: IndexingMap, index: Index, bounds: Interval
+) -> tuple[Loaded, Read]:
+    read = Read(x.operands[operand], apply_map(source, index)[0])
+    return Loaded(read.operand.id, read.index, bounds), read
+
+
+@lru_cache(maxsize=1 << 14)
+def apply_map(indexing_map: IndexingMap, index: Index, symbols: Index = ()) -> tuple[Index, Guard]:
+    results, constraints = indexing_map.apply(index, symbols)
+    # The first constraints say that `index` is inside its array, which is left to the loads.
+    return simplified(results), guard(constraints[len(index) :])
+
+
+def simplified(index: Iterable[Expression]) -> Index:
+    return tuple(map(simplify, index))
+
+
+def guard(constraints: Iterable[Constraint]) -> Guard:
+    """The constraints that may fail."""
+    return tuple(dict.fromkeys(c for c in map(simplify_constraint, constraints) if not c.always_holds))
+
+
+@lru_cache(maxsize=1 << 14)
+def locate(index: Index, dims: Dims) -> tuple[Expression, Guard]:
+    """An element's position in a row-major array, and the guard that keeps it inside."""
+    return simplify(linearize(index, dims)), guard(map(within, index, dims))
+
+
+@lru_cache(maxsize=1 << 12)
+def unflatten(offset: Expression, dims: Dims) -> Index:
+    return simplified(delinearize(offset, dims))
+
+
+def reshaped(index: Index, dims: Dims, new_dims: Dims) -> Index:
+    if dims == new_dims:
+        return index
+    return _reshaped(index, dims, new_dims)
+
+
+@lru_cache(maxsize=1 << 12)
+def _reshaped(index: Index, dims: Dims, new_dims: Dims) -> Index:
+    # Simplifying for a valid index first keeps dimensions apart even when `index` overshoots.
+    step = IndexingMap.from_function(dims, lambda *i: unflatten(linearize(i, dims), new_dims))
+    return apply_map(step, index)[0]

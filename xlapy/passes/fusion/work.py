@@ -1,0 +1,201 @@
+"""Counts what a planned kernel does: instructions, memory traffic and waits.
+
+Coalescing is measured, not guessed. Each address is an expression in `thread` and the lanes, so
+it is evaluated for a whole block, and the cache lines and sectors that it touches are counted.
+
+XLA counterpart: GpuHloCostAnalysis and CoalescingAnalysis.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xlapy.device import DeviceDescription
+from xlapy.hlo import ops
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.elementwise import FUNCTIONS
+from xlapy.hlo.shape import Shape
+from xlapy.indexing import Expression, Index, Variable
+from xlapy.indexing.expression import add_terms, variables_of
+from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
+from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
+from xlapy.passes.fusion.reads import CHOOSING, SWEEPING, Lane, Step, locate, result_shape
+
+SECTOR_BYTES = 32
+LINE_BYTES = 128
+LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
+
+
+@dataclass(frozen=True)
+class KernelWork:
+    """What a cost model prices."""
+
+    launches: int  # More than one if an array must be copied first.
+    blocks: int
+    threads: int
+    registers: int  # An estimate, for one thread.
+    flops: float  # Instructions that one thread runs, index arithmetic and loads included.
+    round_trips: float  # How many times a thread waits for memory.
+    barriers: int
+    memory_bytes: float  # From and to device memory, for the whole kernel.
+    l2_bytes: float  # In whole sectors, so poor coalescing shows here.
+    cache_lines: float  # Lines that the load and store instructions of one block touch.
+
+
+class Address(NamedTuple):
+    """An offset as a kernel spells it: `start + lanes`, where `aligned` divides `start`."""
+
+    start: Expression
+    lanes: Expression
+    aligned: int
+
+
+@lru_cache(maxsize=1 << 14)
+def split_lanes(offset: Expression) -> Address:
+    def is_static(atom: Expression) -> bool:
+        return all(isinstance(v, Lane) for v in atom.variables)
+
+    lanes = add_terms(term for term in offset.terms if is_static(term[0]))
+    start = offset - lanes
+    if not lanes.terms:
+        return Address(start, lanes, 1)
+    aligned = math.gcd(64, *(factor for _, factor in start.terms))
+    # What is odd in the constant goes with the lanes, which then straddle aligned vectors.
+    rest = start.constant % aligned
+    return Address(start - rest, lanes + rest, aligned)
+
+
+class Traffic(NamedTuple):
+    """Of one access, for one step of its loops."""
+
+    instructions: int  # A thread.
+    lines: float  # Touched by all those instructions, for a block.
+    sectors: float  # Distinct ones, for a block; a sector that the next steps use again is shared.
+    efficiency: float  # The share of the fetched bytes that the block uses.
+
+
+@lru_cache(maxsize=1 << 13)
+def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescription) -> Traffic:
+    start, lanes, aligned = split_lanes(offset)
+    point: dict[Variable, Any] = dict.fromkeys(offset.variables, 0)
+    for v in offset.variables:
+        if isinstance(v, Lane):
+            point[v] = np.arange(v.range.size).reshape(-1, *[1] * v.axis)
+        elif v.name == "thread":
+            point[v] = np.arange(threads).reshape(-1, 1, 1)
+    starts, pattern = np.broadcast_arrays(start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1)))[:2]
+    addresses = (starts + pattern).reshape(threads, -1) * bits // 8
+    # Lanes move together if they have the same start and lie in one vector.
+    vector = device.vector_bytes * 8 // bits
+    vectors = pattern[0].reshape(-1) // (min(vector, aligned) if device.is_gpu else vector)
+    _, firsts = np.unique(np.stack([starts[0].reshape(-1), vectors]), axis=1, return_index=True)
+    warp = np.sort(addresses[: device.warp_size, firsts] // LINE_BYTES, axis=0)
+    lines = (np.count_nonzero(np.diff(warp, axis=0)) + len(firsts)) * ceil_div(threads, device.warp_size)
+    # The innermost loop may come back to a sector while it is still in the first-level cache.
+    steps = [v for v in offset.variables if isinstance(v, Step)]
+    inner, visits = max(steps, key=lambda v: v.depth, default=None), [addresses]
+    for point[inner] in range(1, min(inner.range.size, 8)) if inner else ():  # type: ignore[index]
+        visits.append(np.broadcast_to(offset.evaluate(point), starts.shape) * bits // 8)
+    touched = np.unique(np.concatenate([np.reshape(visit, -1) for visit in visits]))
+    sectors = len(np.unique(touched // SECTOR_BYTES))
+    efficiency = len(touched) * max(bits, 8) / 8 / (sectors * SECTOR_BYTES)
+    return Traffic(len(firsts), lines, sectors / len(visits), efficiency)
+
+
+@lru_cache(maxsize=1 << 14)
+def _extent(index: Index) -> tuple[int, int]:
+    """How many lanes a value at `index` has, and in how many loop steps it is computed."""
+    variables = variables_of(index)
+    lanes, steps = ([v.range.size for v in variables if isinstance(v, kind)] for kind in (Lane, Step))
+    return math.prod(lanes), math.prod(steps)
+
+
+def _flops(x: Instruction) -> float:
+    """Instructions for one element, or for one term of a sweep."""
+    dtypes = [result_shape(y).dtype for y in (x, *x.operands[:1])]
+    slowdown = 2 if any(dtype.bits == 64 for dtype in dtypes) else 1
+    if isinstance(x.op, ops.Elementwise):
+        rounding = 2 if dtypes[0].compute_type is not dtypes[0] else 0
+        return FUNCTIONS[x.op.name].cost * slowdown + rounding
+    if isinstance(x.op, ops.Reduction):
+        return sum(_flops(y) for y in x.op.combiner.graph)
+    if isinstance(x.op, CHOOSING):
+        return len(x.operands)
+    return slowdown if isinstance(x.op, ops.Pointwise | ops.Contraction | ops.Iota) else 0
+
+
+def _footprint(index: Index, shape: Shape) -> int:
+    """At most how many distinct elements an index reaches in the whole kernel."""
+    box = math.prod(min(i.range.size, size) for i, size in zip(index, shape.dims, strict=True))
+    variables = (v for v in variables_of(index) if not v.name.startswith("rt"))
+    return min(box, math.prod(v.range.size for v in variables))
+
+
+def _unreshaped(x: Instruction) -> Instruction:
+    return _unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
+
+
+def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
+    plan = accesses.plan
+
+    def instructions(index: Index, each: float) -> float:
+        lanes, steps = _extent(index)
+        return ceil_div(lanes, device.instruction_lanes) * steps * each
+
+    flops, round_trips = 10.0, 1.0
+    for (x, index), reads in accesses.evaluated.items():
+        if isinstance(x.op, SWEEPING):
+            index = (*index, *reads[0].index, *reads[1].index)
+            round_trips += _extent(index)[1] / LOADS_IN_FLIGHT
+        flops += instructions(index, _flops(x))
+
+    # Each array with the indices at which it is read, or written.
+    touched = list(accesses.loads.items())
+    written = [(x, w.index) for w in accesses.writes for x in w.outputs]
+    touched += [(x, [index for y, index in written if y is x]) for x in accesses.region.outputs]
+    memory_bytes = l2_bytes = cache_lines = held_bytes = 0.0
+    for x, indices in touched:
+        shape, fetched, block_bytes = x.array, 0.0, 0.0
+        for index in indices:
+            offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)
+            seen = traffic(offset, shape.dtype.bits, plan.threads, device)
+            start = split_lanes(offset).start
+            flops += steps * seen.instructions * 2 + instructions((start,), 1 + 3 * start.divisions)
+            cache_lines += steps * seen.lines
+            block_bytes += steps * seen.sectors * SECTOR_BYTES
+            waste = 1 / seen.efficiency if shape.nbytes > device.l2_size // 4 else 1
+            fetched += min(_footprint(index, shape) * shape.dtype.bits / 8 * waste, shape.nbytes * waste)
+            held_bytes += lanes * max(shape.dtype.bits, 16) / 8 * (x in accesses.loads)
+        l2_bytes += block_bytes * plan.blocks
+        # A second reading is served by the cache, unless the blocks in flight have overrun it.
+        in_flight = min(plan.blocks, device.processors * max(1, device.threads_per_processor // plan.threads))
+        is_cached = block_bytes / len(indices) * in_flight < device.l2_size / 2
+        memory_bytes += fetched / len(indices) if is_cached and fetched > shape.nbytes else fetched
+
+    launches = 1
+    if isinstance(plan, UpdatePlan) and (update := updater(accesses.region)):
+        for number, target in enumerate(updated_operands(update)):
+            twins = [x for x in accesses.loads if _unreshaped(x) is _unreshaped(target)]
+            if not accesses.may_overwrite(number, twins):  # It has to work on a copy.
+                launches, memory_bytes = launches + 1, memory_bytes + 2 * target.array.nbytes
+    stages = sum(map(bool, accesses.stages))
+    if isinstance(plan, TeamPlan):
+        flops += sum(map(len, accesses.stages)) * 2 * plan.team.bit_length() * _extent((plan.kept,))[0]
+    tile = plan.repeats * plan.width
+    return KernelWork(
+        launches=launches,
+        blocks=plan.blocks,
+        threads=plan.threads,
+        registers=min(255, 16 + tile + min(int(held_bytes) // 4, 3 * tile)),
+        flops=flops,
+        round_trips=round_trips,
+        barriers=stages,
+        memory_bytes=memory_bytes,
+        l2_bytes=l2_bytes,
+        cache_lines=cache_lines,
+    )

@@ -1,0 +1,108 @@
+"""The passes in their order: from a module as the user gave it to one made of planned fusions.
+
+XLA counterpart: GpuCompiler::OptimizeHloModule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from xlapy.errors import ArgumentError
+from xlapy.hlo import ops
+from xlapy.hlo.graph import Computation, Module
+from xlapy.hlo.verifier import verify
+from xlapy.passes.algebraic_simplifier import RULES
+from xlapy.passes.call_inliner import inline_calls
+from xlapy.passes.canonicalize_control_flow import canonicalize_control_flow
+from xlapy.passes.constant_folding import fold_constants
+from xlapy.passes.contract_multiply_add import contract_multiply_add
+from xlapy.passes.cse import eliminate_common_subexpressions, merge_identical_combiners
+from xlapy.passes.dce import eliminate_dead_code
+from xlapy.passes.expanders import expand
+from xlapy.passes.fusion.outline import outline
+from xlapy.passes.fusion.planner import Planner
+from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
+from xlapy.passes.rewrite import rewrite
+from xlapy.passes.split_reductions import split_reduction
+from xlapy.passes.zero_sized import remove_empty_work
+
+MAX_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[Module], object]  # Changes the module in place.
+    optional: bool = True  # Whether kernels can be made without it.
+
+
+def kernel_computations(module: Module) -> list[Computation]:
+    """The entry and the bodies of its loops and branches, as against combiners and fusions."""
+    found = [module.entry]
+    for computation in found:
+        for x in computation.graph:
+            if isinstance(x.op, ops.While | ops.Conditional):
+                found += x.op.computations
+    return list(dict.fromkeys(found))
+
+
+def _everywhere(run: Callable[[Computation], object]) -> Callable[[Module], object]:
+    return lambda module: [run(computation) for computation in module.computations()]
+
+
+def _in_kernels(run: Callable[[Computation], object]) -> Callable[[Module], object]:
+    return lambda module: [run(computation) for computation in kernel_computations(module)]
+
+
+class Pipeline:
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.disabled = planner, planner.options.disable
+        self.decisions: list[Decision] = []
+        self.simplifiers = {
+            "algebraic_simplifier": partial(rewrite, matches=[r.match for r in RULES if r.name not in self.disabled]),
+            "constant_folding": fold_constants,
+            "cse": eliminate_common_subexpressions,
+        }
+        split = partial(split_reduction, device=planner.device)
+        self.passes = [
+            Pass("inline_calls", inline_calls, optional=False),
+            Pass("expand", partial(expand, device=planner.device), optional=False),
+            Pass("merge_identical_combiners", merge_identical_combiners),
+            Pass("simplify", _everywhere(self.simplify), optional=False),
+            Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
+            Pass("canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False),
+            Pass("dce", _everywhere(eliminate_dead_code), optional=False),
+            Pass("contract_multiply_add", _in_kernels(contract_multiply_add)),
+            Pass("priority_fusion", self.fuse, optional=False),
+        ]
+        known = [*(p.name for p in self.passes if p.optional), *self.simplifiers, *(r.name for r in RULES)]
+        if unknown := [name for name in self.disabled if name not in known]:
+            raise ArgumentError(f"cannot disable {unknown[0]!r}; the choices are {', '.join(known)}")
+
+    def run(self, module: Module) -> Module:
+        """The optimised module. The one that is given stays as it is."""
+        module = module.copy()
+        for step in self.passes:
+            if step.name not in self.disabled:
+                step.run(module)
+        verify(module)
+        return module
+
+    def simplify(self, computation: Computation) -> None:
+        steps = [partial(rewrite, matches=[remove_empty_work])]
+        steps += [run for name, run in self.simplifiers.items() if name not in self.disabled]
+        for _ in range(MAX_ROUNDS):
+            eliminate_dead_code(computation)
+            if not any([step(computation) for step in steps]):
+                break
+
+    def fuse(self, module: Module) -> None:
+        fuel = self.planner.options.fusion_fuel
+        for computation in kernel_computations(module):
+            computation.renumber()
+            fusion = PriorityFusion(computation, self.planner, fuel)
+            outline(computation, [(region, estimate.plan) for region, estimate in fusion.run()])
+            self.decisions += fusion.decisions
+            fuel = fusion.fuel

@@ -1,0 +1,86 @@
+"""Cuts a long sweep with few results in two, so that its first half can fill the device.
+
+    reduce(f32[32768,4096]) over {0}  ->  reduce(reduce(f32[64,512,4096]) over {1}) over {0}
+
+The partial results of a float sum are f32 or wider, and are combined in a fixed order. A dot is
+cut along its contracting dimension in the same way.
+
+XLA counterpart: TreeReductionRewriter and SplitKRewriter.
+"""
+
+import math
+from dataclasses import replace
+
+from xlapy.device import DeviceDescription
+from xlapy.hlo import builder, ops
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.reduction import halves, identity_element, simple_combiner
+from xlapy.passes.fusion.accesses import geometry
+from xlapy.passes.fusion.plans import ceil_div
+
+
+def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | None:
+    if isinstance(x.op, ops.Reduce) and x.op.axes:
+        dims = x.operands[0].array.dims
+        axis = max(sorted(x.op.axes), key=dims.__getitem__)
+        kept_minor = math.prod(dims[max(x.op.axes) + 1 :])
+        parts = _parts(x, dims[axis], kept_minor, device)
+        return _split_reduce(x, x.op, axis, parts) if parts > 1 else None
+    if isinstance(x.op, ops.Dot) and len(x.op.lhs_contracting) == 1 and device.is_gpu:
+        lhs, rhs = (y.array for y in x.operands)
+        kept_minor = math.prod(rhs.dims[x.op.rhs_contracting[0] + 1 :])
+        parts = _parts(x, lhs.dims[x.op.lhs_contracting[0]], kept_minor, device)
+        return _split_dot(x, x.op, parts) if parts > 1 else None
+    return None
+
+
+def _parts(x: Instruction, size: int, kept_minor: int, device: DeviceDescription) -> int:
+    """Into how many parts to cut an axis of `size` elements; 1 if the device is busy without."""
+    results, length = geometry(x)
+    # A block takes one row, or as many neighbouring columns as make a good memory transaction.
+    blocks = ceil_div(results, min(kept_minor, 256 if device.is_gpu else 1024))
+    wanted = device.processors * (8 if device.is_gpu else 4)
+    per_block = results * length // blocks
+    if blocks * 4 > wanted or per_block < 1 << 16:
+        return 1
+    most = min(size // 8, ceil_div(wanted, blocks), per_block >> 13)
+    # Equal parts whose length is a multiple of a vector need no padding and stay aligned.
+    exact = (n for n in range(most, most // 2, -1) if size % (n * 8) == 0)
+    return next(exact, most)
+
+
+def _cut(x: Instruction, axis: int, parts: int, fill: builder.Operand) -> Instruction:
+    dims = x.array.dims
+    length = ceil_div(dims[axis], parts * 8) * 8
+    padded = builder.pad_axis(x, axis, 0, parts * length - dims[axis], fill)
+    return builder.reshape(padded, (*dims[:axis], parts, length, *dims[axis + 1 :]))
+
+
+def _split_reduce(x: Instruction, op: ops.Reduce, axis: int, parts: int) -> Instruction:
+    inputs, initials = halves(x.operands)
+    dtype, name = inputs[0].array.dtype, simple_combiner(op.combiner)
+    combiner, neutrals = op.combiner, initials
+    if name is not None:
+        wide = dtype.compute_type if dtype.is_float else dtype
+        inputs, initials = ([builder.convert(y, wide)] for (y,) in (inputs, initials))
+        combiner, neutrals = builder.combiner(name, wide), [builder.constant(x, identity_element(name, wide), wide)]
+    pieces = [_cut(y, axis, parts, neutral) for y, neutral in zip(inputs, neutrals, strict=True)]
+    inner = tuple(a + (a >= axis) for a in op.axes)
+    partial = builder.make(ops.Reduce(inner, combiner), *pieces, *neutrals)
+    outer = axis - sum(a < axis for a in op.axes)
+    total = builder.make(ops.Reduce((outer,), combiner), *builder.elements(partial), *initials)
+    return total if name is None else builder.convert(total, dtype)
+
+
+def _split_dot(x: Instruction, op: ops.Dot, parts: int) -> Instruction:
+    (left,), (right,) = op.lhs_contracting, op.rhs_contracting
+    batched = replace(
+        op,
+        dtype=op.dtype.compute_type,
+        lhs_batch=(left, *(a + (a > left) for a in op.lhs_batch)),
+        lhs_contracting=(left + 1,),
+        rhs_batch=(right, *(a + (a > right) for a in op.rhs_batch)),
+        rhs_contracting=(right + 1,),
+    )
+    partial = builder.make(batched, _cut(x.operands[0], left, parts, 0), _cut(x.operands[1], right, parts, 0))
+    return builder.convert(builder.reduce("add", partial, [0]), op.dtype)

@@ -1,0 +1,159 @@
+"""What compiling leaves and running needs: kernels, buffers and thunks, as plain data.
+
+A thunk is one step of a program. Thunks live through three stages, and each ends for all of them
+before the next begins, so that nothing is compiled or loaded during a call:
+
+1. `prepare` names the kernels that a thunk needs, and those are built.
+2. `initialize` records it, once, in a CUDA graph or in a CPU driver.
+3. `execute` runs it from the host. The simulator does so; the others run the recording instead.
+
+XLA counterpart: Thunk, BufferAllocation::Slice and GpuExecutable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from xlapy.hlo.shape import AnyShape
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # Of the function in `source`.
+    source: str = field(repr=False)
+    blocks: int
+    threads: int
+    seconds: float = field(default=0, compare=False)  # As the cost model predicts.
+
+
+def _steering_kernel(name: str, dtype: str) -> Kernel:
+    source = f"""from xlapy.codegen.language import *
+
+
+def {name}(value: Input[{dtype}], handle: int):
+    set_condition(handle, load(value, 0))
+"""
+    return Kernel(name, source, blocks=1, threads=1)
+
+
+# These hand a loop's predicate, or a branch's number, to a conditional node of a CUDA graph.
+SET_LOOP_CONDITION = _steering_kernel("set_loop_condition", "pred")
+SET_BRANCH = _steering_kernel("set_branch", "s32")
+
+
+class Slice(NamedTuple):
+    allocation: int
+    offset: int
+    size: int
+
+
+class Recorder(Protocol):
+    def launch(self, thunk: KernelThunk) -> None: ...
+    def loop(self, thunk: WhileThunk) -> None: ...
+    def branch(self, thunk: ConditionalThunk) -> None: ...
+
+
+class Host(Protocol):
+    def launch(self, thunk: KernelThunk) -> None: ...
+    def read_scalar(self, buffer: Slice) -> int: ...
+
+
+@dataclass(frozen=True)
+class KernelThunk:
+    kernel: Kernel
+    buffers: tuple[Slice, ...]  # One for each parameter of the kernel.
+    fresh: tuple[Slice, ...]  # The outputs that hold nothing before it, and that it must fill.
+
+    def prepare(self) -> Iterator[Kernel]:
+        yield self.kernel
+
+    def initialize(self, recorder: Recorder) -> None:
+        recorder.launch(self)
+
+    def execute(self, host: Host) -> None:
+        host.launch(self)
+
+
+@dataclass(frozen=True)
+class SequentialThunk:
+    thunks: tuple[KernelThunk | WhileThunk | ConditionalThunk, ...]
+
+    @property
+    def has_control_flow(self) -> bool:
+        return not all(isinstance(thunk, KernelThunk) for thunk in self.thunks)
+
+    def prepare(self) -> Iterator[Kernel]:
+        for thunk in self.thunks:
+            yield from thunk.prepare()
+
+    def initialize(self, recorder: Recorder) -> None:
+        for thunk in self.thunks:
+            thunk.initialize(recorder)
+
+    def execute(self, host: Host) -> None:
+        for thunk in self.thunks:
+            thunk.execute(host)
+
+
+@dataclass(frozen=True)
+class WhileThunk:
+    """Runs `body` for as long as `condition` leaves true in `predicate`."""
+
+    condition: SequentialThunk
+    predicate: Slice
+    body: SequentialThunk
+
+    def prepare(self) -> Iterator[Kernel]:
+        yield from self.condition.prepare()
+        yield from self.body.prepare()
+
+    def initialize(self, recorder: Recorder) -> None:
+        recorder.loop(self)
+
+    def execute(self, host: Host) -> None:
+        self.condition.execute(host)
+        while host.read_scalar(self.predicate):
+            self.body.execute(host)
+            self.condition.execute(host)
+
+
+@dataclass(frozen=True)
+class ConditionalThunk:
+    """Runs one branch. `index` holds an s32 that is a valid number of one."""
+
+    index: Slice
+    branches: tuple[SequentialThunk, ...]
+
+    def prepare(self) -> Iterator[Kernel]:
+        for branch in self.branches:
+            yield from branch.prepare()
+
+    def initialize(self, recorder: Recorder) -> None:
+        recorder.branch(self)
+
+    def execute(self, host: Host) -> None:
+        self.branches[host.read_scalar(self.index)].execute(host)
+
+
+# The first two allocations belong to the executable. Each array of the arguments comes next, and
+# then each array of the result that does not take over an argument.
+CONSTANTS, TEMPORARIES, FIRST_ARGUMENT = 0, 1, 2
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[AnyShape, ...]
+    result: AnyShape
+    names: tuple[str, ...]  # Of the parameters.
+
+
+@dataclass(frozen=True)
+class Program:
+    signature: Signature
+    thunk: SequentialThunk
+    constants: bytes = field(repr=False)
+    temporary_bytes: int
+    results: tuple[int, ...]  # The allocation of each array of the result.

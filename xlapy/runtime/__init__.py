@@ -1,0 +1,1 @@
+"""Running a compiled program: arrays, executables, the cache and the four backends."""

@@ -1,0 +1,138 @@
+"""What differs between the backends: the device, how kernels are built, and what runs them.
+
+Each imports its tools only when it is asked to use them, so a warm start imports no compiler.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from xlapy.device import H100, DeviceDescription
+from xlapy.errors import ArgumentError, DeviceError
+from xlapy.program import SET_BRANCH, SET_LOOP_CONDITION, Kernel, Program
+from xlapy.runtime.array import Block, HostBlock
+from xlapy.runtime.executable import Runner
+
+
+class Backend:
+    """The interpreter and the simulator, which build nothing; and the base of the others."""
+
+    name = "sim"
+
+    def device(self) -> DeviceDescription:
+        return H100
+
+    def target(self) -> str:
+        """All that machine code depends on, besides its source and the tools."""
+        return ""
+
+    def memory(self) -> type[Block]:
+        return HostBlock
+
+    def prepare(self, program: Program) -> list[Kernel]:
+        """The kernels that must be built."""
+        return []
+
+    def build(self, kernel: Kernel, target: str) -> bytes:
+        raise NotImplementedError
+
+    def link(self, program: Program, binaries: Mapping[Kernel, bytes]) -> Any:
+        """What `initialize` needs, in a form that the cache can hold."""
+        return binaries
+
+    def initialize(self, program: Program, code: Any) -> Runner:
+        from xlapy.runtime.simulator.launch import SimulatorRunner
+
+        return SimulatorRunner(program)
+
+
+class Interpreter(Backend):
+    name = "interpreter"
+
+
+class Cuda(Backend):
+    name = "cuda"
+
+    @cache
+    def device(self) -> DeviceDescription:
+        from xlapy.runtime.cuda.driver import gpu
+
+        return gpu().describe()
+
+    def target(self) -> str:
+        return self.device().architecture
+
+    def memory(self) -> type[Block]:
+        from xlapy.runtime.cuda.driver import CudaBlock
+
+        return CudaBlock
+
+    def prepare(self, program: Program) -> list[Kernel]:
+        steering = [SET_LOOP_CONDITION, SET_BRANCH] * program.thunk.has_control_flow
+        return [*program.thunk.prepare(), *steering]
+
+    def build(self, kernel: Kernel, target: str) -> bytes:
+        from xlapy.codegen.cuda.build import build
+
+        return build(kernel, target)
+
+    def initialize(self, program: Program, code: Any) -> Runner:
+        from xlapy.runtime.cuda.graph import CudaRunner
+
+        return CudaRunner(program, code)
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def device(self) -> DeviceDescription:
+        from xlapy.codegen.cpu.target import describe
+
+        return describe()
+
+    def target(self) -> str:
+        from xlapy.codegen.cpu.target import host
+
+        return host()
+
+    def prepare(self, program: Program) -> list[Kernel]:
+        return list(program.thunk.prepare())
+
+    def build(self, kernel: Kernel, target: str) -> bytes:
+        from xlapy.codegen.cpu.build import build
+
+        return build(kernel, target)
+
+    def link(self, program: Program, binaries: Mapping[Kernel, bytes]) -> Any:
+        from xlapy.codegen.cpu.driver import link
+
+        return link(program, binaries, self.target())
+
+    def initialize(self, program: Program, code: Any) -> Runner:
+        from xlapy.runtime.cpu.runner import CpuRunner
+
+        return CpuRunner(program, code)
+
+
+BACKENDS = {backend.name: backend for backend in (Cuda(), Cpu(), Backend(), Interpreter())}
+
+
+def get_backend(name: str | None) -> Backend:
+    if name is not None and (not isinstance(name, str) or name not in BACKENDS):
+        raise ArgumentError(f"unknown backend {name!r}; the choices are {', '.join(BACKENDS)}")
+    return BACKENDS[name or _default()]
+
+
+@cache
+def _default() -> str:
+    try:
+        BACKENDS["cuda"].device()
+    except DeviceError as error:
+        if os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            warnings.warn(f"there is an NVIDIA GPU, but xlapy uses the CPU: {error}", stacklevel=4)
+        return "cpu"
+    return "cuda"

@@ -1,0 +1,1 @@
+"""The `cuda` backend: cubins recorded in one CUDA graph, through cuda.bindings alone."""

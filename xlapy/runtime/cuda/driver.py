@@ -1,0 +1,128 @@
+"""The GPU: its context, the one stream on which all of xlapy's work runs, and its memory.
+
+With one stream, work runs in the order of the calls. So a block can be reused, or freed, as soon
+as Python drops it, although kernels that use it may still be queued.
+
+XLA counterpart: StreamExecutor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+
+from xlapy.device import A100, H100, DeviceDescription
+from xlapy.errors import DeviceError
+from xlapy.program import ALIGNMENT
+from xlapy.runtime.array import Block, Bytes
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise DeviceError("the cuda backend needs xlapy's `cuda` extra") from error
+
+OLDEST_DRIVER = 13000  # CUDA 13.0.
+
+
+def check(outcome: tuple[Any, ...]) -> Any:
+    """What a driver call returns after its status, which must be success."""
+    if outcome[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DeviceError("the GPU is out of memory")
+    if outcome[0]:
+        raise DeviceError(f"the CUDA driver reported {outcome[0].name}")
+    return outcome[1] if len(outcome) == 2 else outcome[1:]
+
+
+class Gpu:
+    def __init__(self) -> None:
+        try:
+            check(cu.cuInit(0))
+        except (RuntimeError, OSError, DeviceError) as error:
+            raise DeviceError(f"no NVIDIA GPU is usable: {error}") from None
+        self.device = check(cu.cuDeviceGet(0))
+        self.capability = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        if self.capability < (8, 0) or check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
+            raise DeviceError("xlapy needs a GPU of sm_80 or later, and a driver for CUDA 13")
+        self.context = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        self.activate()
+        # Not a non-blocking stream, so it is ordered with other libraries' default stream.
+        self.stream = check(cu.cuStreamCreate(0))
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self.device)))
+
+    def activate(self) -> Self:
+        """Makes the context current, which is a state of each thread."""
+        cu.cuCtxSetCurrent(self.context)
+        return self
+
+    def describe(self) -> DeviceDescription:
+        """A known GPU of the same generation, with this one's own sizes."""
+        like = H100 if self.capability >= (9, 0) else A100
+        architecture = "sm_{}{}".format(*self.capability) + "a" * (self.capability == (9, 0))
+        return replace(
+            like,
+            architecture=architecture,
+            processors=self.attribute("MULTIPROCESSOR_COUNT"),
+            l2_size=self.attribute("L2_CACHE_SIZE"),
+            threads_per_processor=self.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        )
+
+
+@cache
+def gpu() -> Gpu:
+    return Gpu()
+
+
+class CudaBlock(Block):
+    __slots__ = ("gpu", "is_exported")
+
+    kind = "cuda"
+
+    def __init__(self, size: int) -> None:
+        self.address, self.is_exported = 0, False
+        self.gpu = gpu().activate()
+        # The padding lets a vector load run past the last element.
+        padded = (size // ALIGNMENT + 1) * ALIGNMENT
+        self.address = int(check(cu.cuMemAllocAsync(padded, self.gpu.stream)))
+
+    def __del__(self, cu: Any = cu) -> None:  # Globals may be gone when the interpreter exits.
+        if self.address:
+            cu.cuCtxSetCurrent(self.gpu.context)
+            if self.is_exported:
+                cu.cuCtxSynchronize()  # Another library's stream may still be reading it.
+            cu.cuMemFreeAsync(self.address, self.gpu.stream)
+
+    @classmethod
+    def holding(cls, data: Bytes) -> Self:
+        block = cls(data.size)
+        check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.gpu.stream))
+        block.wait()  # The caller may change `data` next, and if it is pinned the copy is still going.
+        return block
+
+    def read(self, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        check(cu.cuMemcpyDtoHAsync(data.ctypes.data, self.address, size, self.gpu.activate().stream))
+        self.wait()
+        return data
+
+    def copy(self, size: int) -> Self:
+        twin = type(self)(size)
+        check(cu.cuMemcpyDtoDAsync(twin.address, self.address, size, self.gpu.stream))
+        return twin
+
+    def wait(self) -> None:
+        check(cu.cuStreamSynchronize(self.gpu.activate().stream))
+
+    def export(self, stream: int | None) -> None:
+        self.is_exported = True
+        self.gpu.activate()
+        if stream not in (-1, None, 1):  # The default stream already waits for ours.
+            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            check(cu.cuEventRecord(event, self.gpu.stream))
+            check(cu.cuStreamWaitEvent(stream, event, 0))
+            check(cu.cuEventDestroy(event))

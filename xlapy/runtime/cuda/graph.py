@@ -1,0 +1,151 @@
+"""Records a program's thunks as one CUDA graph, which a call launches with one driver call.
+
+Loops and branches are conditional nodes, so the host never waits for a predicate. Temporaries and
+constants never move. Arguments and results may, and then only the nodes that use them are updated.
+
+XLA counterpart: CommandBufferThunk.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from xlapy.program import (
+    FIRST_ARGUMENT,
+    SET_BRANCH,
+    SET_LOOP_CONDITION,
+    ConditionalThunk,
+    Kernel,
+    KernelThunk,
+    Program,
+    Slice,
+    WhileThunk,
+)
+from xlapy.runtime.array import Block
+from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
+from xlapy.runtime.executable import Runner
+
+_launch, _update, _set_context = cu.cuGraphLaunch, cu.cuGraphExecKernelNodeSetParams, cu.cuCtxSetCurrent
+
+
+class _Node:
+    """A kernel in the graph, with the memory from which the driver reads its arguments."""
+
+    def __init__(self, kernel: Kernel, function: Any, arguments: list[int]) -> None:
+        self.arguments = (ctypes.c_uint64 * len(arguments))(*arguments)
+        first = ctypes.addressof(self.arguments)
+        self.pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        self.parameters = parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = function, ctypes.addressof(self.pointers)
+        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = kernel.blocks, 1, 1
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = kernel.threads, 1, 1
+        self.handle: Any = None
+
+
+class CudaRunner(Runner):
+    memory = CudaBlock
+
+    def __init__(self, program: Program, cubins: Mapping[Kernel, bytes]) -> None:
+        self.gpu = gpu().activate()
+        self.context, self.stream = self.gpu.context, self.gpu.stream
+        self.owned = CudaBlock.holding(np.frombuffer(program.constants, np.uint8)), CudaBlock(program.temporary_bytes)
+        self.cleanups: list[tuple[Any, Any]] = []
+        weakref.finalize(self, _release, self.gpu, self.cleanups).atexit = False
+        self.functions = {kernel: self._load(cubin) for kernel, cubin in cubins.items()}
+        # For each allocation that can move, the kernel arguments that point into it.
+        self.uses: dict[int, list[tuple[_Node, int]]] = defaultdict(list)
+        self.addresses: list[int] = []
+        self.graph, self.last = check(cu.cuGraphCreate(0)), list[Any]()
+        self.cleanups.append((cu.cuGraphDestroy, self.graph))
+        program.thunk.initialize(self)
+        self.executable = check(cu.cuGraphInstantiate(self.graph, 0))
+        self.cleanups.append((cu.cuGraphExecDestroy, self.executable))
+        check(cu.cuGraphUpload(self.executable, self.stream))
+
+    def _load(self, cubin: bytes) -> Any:
+        module = check(cu.cuModuleLoadData(cubin))
+        self.cleanups.append((cu.cuModuleUnload, module))
+        # Numba mangles the name, but a module holds one kernel. The driver would load it lazily.
+        (function,) = check(cu.cuModuleEnumerateFunctions(1, module))
+        check(cu.cuFuncLoad(function))
+        return function
+
+    def launch(self, thunk: KernelThunk) -> None:
+        self._add_kernel(thunk.kernel, thunk.buffers)
+
+    def _add_kernel(self, kernel: Kernel, buffers: tuple[Slice, ...], *scalars: int) -> None:
+        fixed = [self.owned[b.allocation].address + b.offset if b.allocation < FIRST_ARGUMENT else 0 for b in buffers]
+        node = _Node(kernel, self.functions[kernel], [*fixed, *scalars])
+        for position, buffer in enumerate(buffers):
+            if buffer.allocation >= FIRST_ARGUMENT:
+                self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
+        node.handle = check(cu.cuGraphAddKernelNode(self.graph, self.last, len(self.last), node.parameters))
+        self.last = [node.handle]
+
+    def loop(self, thunk: WhileThunk) -> None:
+        handle = check(cu.cuGraphConditionalHandleCreate(self.graph, self.context, 0, 0))
+
+        def test() -> None:
+            thunk.condition.initialize(self)
+            self._add_kernel(SET_LOOP_CONDITION, (thunk.predicate,), int(handle))
+
+        test()
+        for _ in self._bodies(handle, "WHILE", 1):
+            thunk.body.initialize(self)
+            test()
+
+    def branch(self, thunk: ConditionalThunk) -> None:
+        handle = check(cu.cuGraphConditionalHandleCreate(self.graph, self.context, 0, 0))
+        self._add_kernel(SET_BRANCH, (thunk.index,), int(handle))
+        for number in self._bodies(handle, "SWITCH", len(thunk.branches)):
+            thunk.branches[number].initialize(self)
+
+    def _bodies(self, handle: Any, kind: str, count: int) -> Iterator[int]:
+        """Adds a conditional node, and records into each of its bodies in turn."""
+        parameters = cu.CUgraphNodeParams()
+        parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        parameters.conditional.handle, parameters.conditional.ctx = handle, self.context
+        parameters.conditional.type = getattr(cu.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
+        parameters.conditional.size = count
+        outer = self.graph
+        node = check(cu.cuGraphAddNode(outer, self.last, None, len(self.last), parameters))
+        for number in range(count):
+            self.graph, self.last = parameters.conditional.phGraph_out[number], []
+            yield number
+        self.graph, self.last = outer, [node]
+
+    def execute(self, blocks: list[Block]) -> None:
+        _set_context(self.context)
+        addresses = [block.address for block in blocks]
+        if addresses != self.addresses:
+            self._move(addresses)
+        outcome = _launch(self.executable, self.stream)
+        if outcome[0]:
+            check(outcome)
+
+    def _move(self, addresses: list[int]) -> None:
+        # Until the update is complete, no address can be trusted to be the recorded one.
+        recorded, self.addresses = self.addresses or [0] * len(addresses), []
+        stale = set()
+        for allocation, address in enumerate(addresses):
+            if address != recorded[allocation]:
+                for node, position in self.uses[allocation]:
+                    node.arguments[position] = address
+                    stale.add(node)
+        for node in stale:
+            outcome = _update(self.executable, node.handle, node.parameters)
+            if outcome[0]:
+                check(outcome)
+        self.addresses = addresses
+
+
+def _release(device: Any, cleanups: list[tuple[Any, Any]]) -> None:
+    cu.cuStreamSynchronize(device.activate().stream)  # A queued launch still needs its code.
+    for release, handle in reversed(cleanups):
+        release(handle)

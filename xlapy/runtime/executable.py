@@ -1,0 +1,170 @@
+"""A compiled program, ready to be called.
+
+A call checks its arguments, takes blocks for its results from a pool, and hands the addresses to
+a runner that was prepared and initialised long before. Nothing else happens, so that a small
+program costs a few microseconds.
+
+XLA counterpart: PjRtLoadedExecutable.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from xlapy.errors import ArgumentError
+from xlapy.hlo.element_type import BY_NUMPY
+from xlapy.hlo.shape import AnyShape, Shape, TupleShape, leaves, unflatten
+from xlapy.program import FIRST_ARGUMENT, Kernel, Program
+from xlapy.runtime.array import Array, Block, Form, as_numpy, form_of
+
+if TYPE_CHECKING:
+    from xlapy.hlo.graph import Module
+    from xlapy.passes.fusion.priority_fusion import Decision
+
+POOLED_BLOCKS = 3  # For each result: one in use, one being made, and one to spare.
+
+
+class Runner:
+    """What a backend makes of a program when it initialises it."""
+
+    memory: ClassVar[type[Block]]
+
+    def execute(self, blocks: list[Block]) -> None:
+        """Runs, or queues, the program on the allocations from `FIRST_ARGUMENT` on."""
+        raise NotImplementedError
+
+
+class Executable:
+    def __init__(
+        self,
+        backend: str,
+        program: Program,
+        runner: Runner,
+        optimise: Callable[[], tuple[Module, list[Decision]]],
+    ) -> None:
+        self.backend, self.program = backend, program
+        self._optimise, self._execute, self._lock = optimise, runner.execute, threading.Lock()
+        signature = program.signature
+        parameters, results = leaves(TupleShape(signature.parameters)), leaves(signature.result)
+        self._forms = [form_of(shape, runner.memory) for shape in parameters]
+        self._takes_tuples = any(isinstance(shape, TupleShape) for shape in signature.parameters)
+        # For each array of the result: its form, its place among a call's blocks, and its pool.
+        places = [allocation - FIRST_ARGUMENT for allocation in program.results]
+        self._results = [
+            (form_of(shape, runner.memory), place, deque[Block](maxlen=POOLED_BLOCKS))
+            for shape, place in zip(results, places, strict=True)
+        ]
+        self._fresh = [result for result in self._results if result[1] >= len(parameters)]
+        self._donated = [place for place in places if place < len(parameters)]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """One entry for each launch. The body of a loop counts once."""
+        return list(self.program.thunk.prepare())
+
+    @property
+    def module(self) -> Module:
+        """The module after all passes."""
+        return self._optimised[0]
+
+    @property
+    def decisions(self) -> list[Decision]:
+        """Every fusion that was made, in order, and then every one that was refused."""
+        return self._optimised[1]
+
+    @cached_property
+    def _optimised(self) -> tuple[Module, list[Decision]]:
+        return self._optimise()  # The passes are deterministic, so the cache need not hold this.
+
+    def __call__(self, *arguments: Any) -> Any:
+        forms, result = self._forms, self.program.signature.result
+        if self._takes_tuples or len(arguments) != len(forms):
+            arguments = tuple(self._flatten(arguments))
+        blocks = [
+            x._block if type(x) is Array and x._live is form else self._convert(x, form, position)
+            for position, (x, form) in enumerate(zip(arguments, forms))  # noqa: B905
+        ]
+        if self._donated:
+            self._take_over(arguments, blocks)
+        with self._lock:
+            for form, _, pool in self._fresh:
+                blocks.append(pool.pop() if pool else form.memory(form.size))
+            self._execute(blocks)
+        for place in self._donated:
+            if type(x := arguments[place]) is Array:
+                x._live = x._pool = None
+        arrays = [Array(form, blocks[place], pool) for form, place, pool in self._results]
+        return arrays[0] if type(result) is Shape else unflatten(result, iter(arrays))
+
+    def _flatten(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
+        parameters = self.program.signature.parameters
+        if len(arguments) != len(parameters):
+            wanted = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
+            listed = repr(TupleShape(parameters[:8]))[:-1] + ", ..." * (len(parameters) > 8) + ")"
+            raise ArgumentError(f"the program takes {wanted} {listed}, but was given {len(arguments)}")
+        for number, (shape, argument) in enumerate(zip(parameters, arguments, strict=True)):
+            yield from self._arrays_in(argument, shape, number)
+
+    def _arrays_in(self, argument: Any, shape: AnyShape, number: int) -> Iterator[Any]:
+        if isinstance(shape, Shape):
+            yield argument
+        elif isinstance(argument, tuple | list) and len(argument) == len(shape.elements):
+            for item, element in zip(argument, shape.elements, strict=True):
+                yield from self._arrays_in(item, element, number)
+        else:
+            raise ArgumentError(f"{self._describe(number)} needs a tuple like {shape}")
+
+    def _describe(self, number: int) -> str:
+        return f"argument {number} ({self.program.signature.names[number]})"
+
+    def _name_of(self, position: int) -> str:
+        parameters = self.program.signature.parameters
+        return self._describe([n for n, shape in enumerate(parameters) for _ in leaves(shape)][position])
+
+    def _convert(self, x: Any, form: Form, position: int) -> Block:
+        """The block for an argument that is not already an `Array` of the right form."""
+        shape = form.shape
+        if type(x) is not np.ndarray or x.dtype != shape.dtype.numpy or x.shape != shape.dims:
+            x = self._checked(x, shape, position)
+        is_ready = form.is_plain and form.memory.kind == "host" and x.flags.c_contiguous and x.flags.aligned
+        return form.memory.lending(x if is_ready else form.encode(x))
+
+    def _checked(self, x: Any, shape: Shape, position: int) -> Any:
+        if type(x) is Array and x._live is None:
+            raise ArgumentError(f"{self._name_of(position)} was donated to an earlier call")
+        try:
+            values = _python_number(x, shape) if type(x) in (int, float) else as_numpy(x, "it")
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._name_of(position)} must be {shape}, but {error}") from None
+        if (given := Shape(BY_NUMPY[values.dtype], values.shape)) != shape:
+            raise ArgumentError(f"{self._name_of(position)} must be {shape}, but it is {given}")
+        return values
+
+    def _take_over(self, arguments: tuple[Any, ...], blocks: list[Block]) -> None:
+        """Makes sure that nobody else can see the blocks that the program will overwrite."""
+        repeats = len(set(blocks)) < len(blocks)
+        for place in self._donated:
+            x, block = arguments[place], blocks[place]
+            is_own = type(x) is Array and x._block is block
+            is_seen = (x._shared or (repeats and blocks.count(block) > 1)) if is_own else block.kind == "host"
+            if is_seen:
+                blocks[place] = block.copy(self._forms[place].size)
+
+    def __repr__(self) -> str:
+        signature = self.program.signature
+        types = f"{TupleShape(signature.parameters)} -> {signature.result}"
+        return f"<Executable {types}: {len(self.kernels)} kernels on {self.backend}>"
+
+
+def _python_number(x: float, shape: Shape) -> Any:
+    """A Python number has no width of its own, so it takes that of a parameter of its kind."""
+    dtype = shape.dtype
+    if dtype.real_type.is_float or (dtype.is_integer and type(x) is int and dtype.limits[0] <= x <= dtype.limits[1]):
+        return np.array(x, dtype.numpy)
+    return as_numpy(x, "it")
