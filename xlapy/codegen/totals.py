@@ -34,6 +34,7 @@ class Totals:
         self.types, self.names = self.result_types, list[str]()
         self.initials: list[str] = []
         self.neutrals: list[str] = []
+        self.folds_initial = False  # Whether the initial value is still to be taken in.
         self.opcode = simple_combiner(x.op.combiner) if isinstance(x.op, ops.Reduction) else "add"
         self.combine = emitter.function(x.op.combiner) if isinstance(x.op, ops.Reduction) else "add"
         if self.opcode is not None:
@@ -51,10 +52,12 @@ class Totals:
             lanes = add_terms((v, 1) for v in variables_of(tile) if isinstance(v, Lane))
             over = self.emitter.addressing.spell(lanes)
             self._declare([f"broadcast({x}, {over})" if lanes.terms else x for x in self.neutrals])
-        # Adding +0 is needed only to turn a total of -0 into +0, which a start from +0 also does.
-        is_plain = bool(initials) and np.array_equal(constant_value(initials[0]), identity)
-        self.folds_initial = identity is not None and bool(initials)
-        self.folds_initial &= not is_plain or (tile is None and self.opcode == "add")
+        if identity is None:
+            self.folds_initial = tile is None
+        elif initials:
+            # Adding +0 turns a total of -0 into +0, as a start from +0 would have.
+            is_idle = np.array_equal(constant_value(initials[0]), identity)
+            self.folds_initial = not is_idle or (tile is None and self.opcode == "add")
         return []
 
     def _declare(self, values: list[str]) -> None:

@@ -134,13 +134,16 @@ def recombine_digits(expression: Expression) -> Expression | None:
         x, m = low.dividend, low.divisor
         # The quotient is simplified first, or it would not match its twin in the sum.
         quotient = simplify(x // m)
-        zeros = [x - low - quotient * m]
+        merges = [(quotient, x)]
         for high, factor in remainders:
             if factor == k * m and m > 0 and high.divisor > 0:
-                zeros.append(x % (m * high.divisor) - low - simplify(quotient % high.divisor) * m)
-        for zero in zeros:
-            if (candidate := expression + zero * k).divisions < expression.divisions:
-                return candidate
+                merges.append((simplify(quotient % high.divisor), x % (m * high.divisor)))
+        for upper, whole in merges:
+            # Unless the upper digit cancels, this would only spell the remainder another way.
+            rest = expression - (upper * m + low) * k
+            cancels = not any(atom.divisions for atom in dict(upper.terms).keys() & dict(rest.terms))
+            if cancels and (rest + whole * k).divisions < expression.divisions:
+                return rest + whole * k
     return None
 
 

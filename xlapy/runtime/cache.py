@@ -22,7 +22,7 @@ from typing import Any
 
 import platformdirs
 
-TOOLS = "numpy ml_dtypes networkx numba llvmlite numba-cuda cuda-core nvidia-nvvm nvidia-nvjitlink jaxlib"
+TOOLS = "numpy ml_dtypes networkx numba llvmlite numba-cuda cuda-toolkit nvidia-nvvm nvidia-nvjitlink jaxlib"
 MAX_BYTES = 2 << 30
 _DIGEST_BYTES = 32
 

@@ -12,7 +12,7 @@ from xlapy.errors import DeviceError
 vars(np).setdefault("row_stack", np.vstack)
 
 try:
-    from cuda.core import Linker, LinkerOptions, ObjectCode
+    from cuda.bindings import nvjitlink
     from numba import cuda
     from numba.cuda.core import imputils
     from numba.cuda.typing import templates
@@ -40,8 +40,20 @@ def build(kernel: Kernel, architecture: str, output: str = "cubin") -> bytes:
         launch_bounds=kernel.threads,
         output="ltoir",
     )
-    # The passes have already chosen which products may skip their rounding.
-    options = LinkerOptions(
-        arch=architecture, link_time_optimization=True, fma=False, ptx=output == "ptx", no_cache=True
-    )
-    return bytes(Linker(ObjectCode.from_ltoir(ltoir), options=options).link(output).code)
+    # No contraction: the passes have already chosen which products may skip their rounding.
+    options = [f"-arch={architecture}", "-lto", "-fma=0", "-no-cache", *["-ptx"] * (output == "ptx")]
+    linker = nvjitlink.create(len(options), options)
+
+    def read(what: str) -> bytes:
+        buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+        getattr(nvjitlink, f"get_{what}")(linker, buffer)
+        return bytes(buffer)
+
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, ltoir, len(ltoir), kernel.name)
+        nvjitlink.complete(linker)
+        return read(f"linked_{output}")
+    except nvjitlink.nvJitLinkError as error:
+        raise DeviceError(f"cannot build {kernel.name}: {read('error_log').decode()}") from error
+    finally:
+        nvjitlink.destroy(linker)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import itertools, os
 from collections.abc import Iterator
 from typing import Any
 
@@ -102,7 +102,7 @@ class CudaMachine(LlvmMachine):
             return super().read(buffer, pointer, size)
         words, suffix, registers, letter = _words(size)
         is_input = isinstance(buffer, Input)
-        text = f"ld.global{'.nc' * is_input}{suffix} {registers}, [${len(words)}];"
+        text = f"ld.global{os.environ.get('LD','.nc') if is_input and 'i16' in str(kind) else '.nc' * is_input}{suffix} {registers}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
         loaded = self.asm(text, constraints, result, self.builder.ptrtoint(pointer, I64), pure=is_input)
@@ -115,7 +115,7 @@ class CudaMachine(LlvmMachine):
             return super().write(buffer, pointer, vector, size)
         words, suffix, registers, letter = _words(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
-        text, constraints = f"st.global{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
+        text, constraints = f"st.global{os.environ.get('ST','')}{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
         address = self.builder.ptrtoint(pointer, I64)
         self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
         return None
