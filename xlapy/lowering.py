@@ -9,7 +9,7 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo.graph import Module
 from xlapy.options import Options
 from xlapy.passes.entry_signature import lower_signature
-from xlapy.passes.expanders import expand_for_interpreter
+from xlapy.passes.expanders import expand_meaningless_ops
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision
 from xlapy.passes.pipeline import Pipeline
@@ -23,6 +23,7 @@ class Lowering:
         """Takes over `module`."""
         self.planner = Planner(device, options)
         self.pipeline = Pipeline(self.planner)
+        expand_meaningless_ops(module)
         self.module, self.signature = module, lower_signature(module, options)
 
     @cached_property
@@ -34,7 +35,6 @@ class Lowering:
 
     def interpret(self) -> Executable:
         """The oracle runs the module as it is, save for ops that have no meaning of their own."""
-        expand_for_interpreter(self.module)
         _, results, slices = allocate_arrays(self.module)
         program = Program(self.signature, SequentialThunk(()), b"", 0, tuple(slices[b].allocation for b in results))
         runner = InterpreterRunner(program, self.module)

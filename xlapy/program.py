@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from xlapy.hlo.shape import AnyShape
+from xlapy.hlo.shape import AnyShape, TupleShape, leaves
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class KernelThunk:
     kernel: Kernel
     buffers: tuple[Slice, ...]  # One for each parameter of the kernel.
     fresh: tuple[Slice, ...]  # The outputs that hold nothing before it, and that it must fill.
+    scalars: tuple[int, ...] = ()  # Arguments after the buffers.
 
     def prepare(self) -> Iterator[Kernel]:
         yield self.kernel
@@ -141,6 +142,7 @@ class ConditionalThunk:
 # then each array of the result that does not take over an argument.
 CONSTANTS, TEMPORARIES, FIRST_ARGUMENT = 0, 1, 2
 ALIGNMENT = 256
+MAX_ARGUMENTS = 96  # Of one kernel.
 
 
 @dataclass(frozen=True)
@@ -157,3 +159,8 @@ class Program:
     constants: bytes = field(repr=False)
     temporary_bytes: int
     results: tuple[int, ...]  # The allocation of each array of the result.
+
+    @property
+    def allocations(self) -> int:
+        arguments = len(leaves(TupleShape(self.signature.parameters)))
+        return max(FIRST_ARGUMENT + arguments, max(self.results, default=0) + 1)

@@ -29,16 +29,20 @@ class Addressing:
     def __init__(self, code: Writer, index_type: ElementType) -> None:
         self.code, self.index_type = code, index_type
         self.lanes: dict[str, Lane] = {}  # Those that the source mentions.
+        self.streamed: set[str] = set()  # Buffers that should not stay in the cache.
 
     def once(self, key: Hashable, scope: Scope, hint: str, text: Callable[[], str]) -> str:
         if key not in scope.values:
             scope.values[key] = [self.code.let(scope, hint, text())]
         return scope.values[key][0]
 
-    def spell(self, x: Expression) -> str:
+    def _require_fit(self, x: Expression) -> None:
         if not Interval(*self.index_type.limits).contains(x.range):
             raise IndexOverflowError
-        # Loop counters and lanes go last, so that a sum has the index type from its first term.
+
+    def spell(self, x: Expression) -> str:
+        self._require_fit(x)
+        # Lanes go last, so that as much of a sum as possible is done on scalars.
         terms = sorted(x.terms, key=lambda term: all(isinstance(v, Lane) for v in term[0].variables))
         return format_sum([(self._atom(atom), True, factor) for atom, factor in terms], x.constant)
 
@@ -91,11 +95,12 @@ class Addressing:
         self, function: str, buffer: str, offset: Expression, where: Guard | str, *operands: str
     ) -> str:
         """A call of `load`, `store` or `atomic_update`."""
-        self.spell(offset - offset + offset.range.upper)  # The whole offset must fit, too.
+        self._require_fit(offset)
         start, lanes, aligned = split_lanes(offset)
         arguments = [buffer, self.named(start, "start"), *operands]
         if lanes.terms:
             arguments += [self.spell(lanes), *[f"aligned={aligned}"] * (aligned > 1)]
+            arguments += ["streaming=True"] * (buffer in self.streamed and aligned > 1)
         if where:
             arguments.append(f"where={where if isinstance(where, str) else self.condition(where)}")
         return f"{function}({', '.join(arguments)})"

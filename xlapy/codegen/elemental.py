@@ -120,24 +120,24 @@ class Emitter:
             yield from totals.accumulate(swept, (), body)
         return totals.finish()
 
-    def function(self, computation: Computation) -> str:
+    def function(self, computation: Computation, hint: str = "combine") -> str:
         """The name of a function on tiles that does what a computation on scalars does."""
         if opcode := simple_combiner(computation):
             return function_name(opcode)
         if computation.root is computation.parameters[-1] and len(computation.parameters) == 2:
             return "overwrite"
         if computation not in self.functions:
-            self.functions[computation] = self._define(computation)
+            self.functions[computation] = self._define(computation, hint)
         return self.functions[computation][0]
 
-    def _define(self, computation: Computation) -> tuple[str, list[str]]:
+    def _define(self, computation: Computation, hint: str) -> tuple[str, list[str]]:
         root, inner = computation.root, Emitter({}, self.addressing.index_type, self.code.names)
         results = root.operands if isinstance(root.op, ops.Tuple) else (root,)
         for x in computation.post_order(results):
             is_scalar = isinstance(x.op, ops.Parameter | ops.Constant) and x.array.size == 1
             if not is_scalar and not is_fusible(x):
                 raise UnsupportedError(f"{x.op.opcode} in the scalar computation {computation.name}")
-        name, parameters = self.code.names(computation.name), []
+        name, parameters = self.code.names(hint), []
         for x in computation.parameters:
             parameters.append(self.code.names(x.name))
             inner.code.top.values[x, ()] = parameters[-1:]

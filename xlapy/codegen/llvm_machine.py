@@ -23,7 +23,6 @@ from xlapy.codegen.language.memory import overwrite
 from xlapy.codegen.language.tile import (
     COMPARISONS,
     Address,
-    Buffer,
     Machine,
     Static,
     Tile,
@@ -248,19 +247,19 @@ class LlvmMachine(Machine):
     def load_run(self, at: Address, run: Run) -> Any:
         dtype = at.buffer.dtype
         pointer = self.pointer(at, run, tile_type(dtype, (run.length,)), self.wanted(at, run))
-        return self.read(at.buffer, pointer, self.alignment(run, dtype))
+        return self.read(at, pointer, self.alignment(run, dtype))
 
-    def read(self, buffer: Buffer, pointer: Any, size: int) -> Any:
+    def read(self, at: Address, pointer: Any, size: int) -> Any:
         return self.builder.load(pointer, align=size)
 
-    def write(self, buffer: Buffer, pointer: Any, vector: Any, size: int) -> None:
+    def write(self, at: Address, pointer: Any, vector: Any, size: int) -> None:
         self.builder.store(vector, pointer, align=size)
 
     def store_run(self, at: Address, run: Run, vector: Any) -> None:
         whole = self.wanted(at, run, whole=True)
         with self.only_if(whole):
             pointer = self.pointer(at, run, vector.type)
-            self.write(at.buffer, pointer, vector, self.alignment(run, at.buffer.dtype))
+            self.write(at, pointer, vector, self.alignment(run, at.buffer.dtype))
         if run.is_ragged and run.length > 1:
             with self.only_if(self.builder.not_(whole)):
                 for single in run.singles():

@@ -7,9 +7,11 @@ asking the elemental emitter for values at the indices of its plan.
 |---|---|
 | loop, transpose | compute every output at the thread's tile, then store them |
 | update | compute the updates and their places, then store or combine them |
+| scan | step along a line with a running total, storing as it goes |
 | row, column | for each stage: sweep, combine across the team; then a sweep that stores |
 
-XLA counterpart: LoopFusion, TransposeFusion, ScatterFusion and ReductionFusion.
+XLA counterpart: LoopFusion, TransposeFusion, ScatterFusion and ReductionFusion. XLA has no scan
+schedule, and expands a cumulative sum into a tree of windows.
 """
 
 from __future__ import annotations
@@ -24,8 +26,8 @@ from xlapy.hlo.graph import Instruction
 from xlapy.indexing import Constraint, Interval, linearize, simplify, within
 from xlapy.indexing.expression import add_terms
 from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep, updater
-from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan
-from xlapy.passes.fusion.reads import Lane, guard, locate
+from xlapy.passes.fusion.plans import ScanPlan, TeamPlan, UpdatePlan
+from xlapy.passes.fusion.reads import Lane, Read, guard, locate
 
 WARP = 32
 
@@ -38,6 +40,8 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
         _emit_team(emitter, accesses, plan, outputs)
     elif isinstance(plan, UpdatePlan):
         _emit_update(emitter, accesses, plan, outputs)
+    elif isinstance(plan, ScanPlan):
+        _emit_scan(emitter, accesses, plan, outputs)
     else:
         _emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
 
@@ -76,6 +80,35 @@ def _emit_update(emitter: Emitter, accesses: Accesses, plan: UpdatePlan, outputs
             body.add(f"{', '.join(values)} = {combined}")
         for output, value in zip(write.outputs, values, strict=True):
             body.add(access("store", output, value))
+
+
+def _emit_scan(emitter: Emitter, accesses: Accesses, plan: ScanPlan, outputs: Outputs) -> None:
+    code, (position,) = emitter.code, plan.positions
+    carries = [Totals(emitter, x, position, code.top) for x in accesses.stages[0]]
+    for carry in carries:
+        emitter.run(carry.start((plan.line,)))
+    with code.loop(plan.step, code.top) as body:
+        # What overshoots the end comes last, so it reaches no total that is stored.
+        for carry in carries:
+            (name,), combine, operand = carry.names, carry.combine, carry.x.operands[0]
+            total = carry.converted(emitter.run(emitter.values([Read(operand, position)]))[0], operand)
+            value = code.let(body, "before", name)
+            if plan.is_along_lanes and plan.width > 1:
+                own = code.let(body, "own", f"scan_lanes({combine}, {total}, {emitter.addressing.spell(plan.lane)})")
+                total = code.let(body, "total", f"last_lane({own})")
+            else:
+                own, total = total, code.let(body, "total", total)
+            if plan.team > 1:
+                body.comment("Warp shuffles: partners swap totals, and the later one takes the earlier's in.")
+                levels = Scope(f"for level in range({plan.team.bit_length() - 1}):")
+                other = code.let(levels, "other", f"shfl_xor({total}, 1 << level)")
+                levels.add(f"{value} = select(thread >> level & 1 == 1, {combine}({value}, {other}), {value})")
+                levels.add(f"{total} = {combine}({total}, {other})")
+                body.lines.append(levels)
+            carry.merge(body, [total])
+            result = code.let(body, carry.x.name, f"{carry.x.array.dtype}({combine}({value}, {own}))")
+            body.values[carry.x, position] = [result]
+        _emit_writes(emitter, accesses.writes, outputs, body)
 
 
 def _emit_team(emitter: Emitter, accesses: Accesses, plan: TeamPlan, outputs: Outputs) -> None:

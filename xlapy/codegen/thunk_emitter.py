@@ -7,14 +7,15 @@ XLA counterpart: ThunkEmitter.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from xlapy.codegen.sort import emit_sort
 from xlapy.codegen.source import emit_kernel
 from xlapy.hlo import builder, ops
-from xlapy.hlo.element_type import U8, integer_type
+from xlapy.hlo.element_type import integer_type
 from xlapy.hlo.fingerprint import fingerprints
-from xlapy.hlo.graph import Computation, Module
+from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.shape import Shape, TupleShape, leaf_range, leaves
 from xlapy.passes.buffer_assignment import Branch, Buffer, Copy, Launch, Loop, Step, assign_buffers
 from xlapy.passes.fusion.planner import Planner
@@ -69,24 +70,31 @@ class _ThunkEmitter:
         self.kernels: dict[Hashable, Kernel] = {}
 
     def sequence(self, steps: list[Step]) -> SequentialThunk:
-        return SequentialThunk(tuple(map(self.thunk, steps)))
+        return SequentialThunk(tuple(thunk for step in steps for thunk in self.thunks(step)))
 
-    def thunk(self, step: Step) -> KernelThunk | WhileThunk | ConditionalThunk:
+    def places(self, buffers: list[Buffer]) -> list[Slice]:
+        return [self.slices[buffer.home] for buffer in buffers]
+
+    def thunks(self, step: Step) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk]:
         match step:
             case Loop(condition, predicate, body):
-                return WhileThunk(self.sequence(condition), self.slices[predicate.home], self.sequence(body))
+                yield WhileThunk(self.sequence(condition), self.slices[predicate.home], self.sequence(body))
             case Branch(index, branches):
-                return ConditionalThunk(self.slices[index.home], tuple(map(self.sequence, branches)))
+                yield ConditionalThunk(self.slices[index.home], tuple(map(self.sequence, branches)))
             case Copy(shape, source, target):
-                word = integer_type("unsigned", min(64, shape.dtype.bits)) if shape.dtype.bits >= 8 else U8
+                word = integer_type("unsigned", 8 * min(8, shape.dtype.numpy.itemsize))
                 words = Shape(word, (shape.nbytes * 8 // word.bits,))
                 fused = builder.build("copy", [words], lambda x: builder.apply("copy", x))
                 plan = self.planner.plan(Region.of_computation(fused)).plan
-                return self.launch("copy", fused, words, plan, [source], [target])
-            case Launch(x, inputs, outputs):
-                assert isinstance(x.op, ops.Fusion)
-                key = self.fingerprints[x.op.callee]
-                return self.launch(x.name, x.op.callee, key, x.op.plan, inputs, outputs)
+                yield self.launch("copy", fused, words, plan, [source], [target])
+            case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
+                yield self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
+            case Launch(x, inputs, outputs, scratch):
+                passes, sources = emit_sort(x, self.planner.device), self.places(inputs)
+                for remaining, (kernel, scalars) in reversed(list(enumerate(reversed(passes)))):
+                    targets = self.places(scratch if remaining % 2 else outputs)
+                    yield KernelThunk(kernel, (*sources, *targets), tuple(targets), scalars)
+                    sources = targets
 
     def launch(
         self,
@@ -97,7 +105,7 @@ class _ThunkEmitter:
         inputs: list[Buffer],
         outputs: list[Buffer],
     ) -> KernelThunk:
-        read, written = ([self.slices[buffer.home] for buffer in side] for side in (inputs, outputs))
+        read, written = self.places(inputs), self.places(outputs)
         in_place = {n: written.index(place) for n, place in enumerate(read) if place in written}
         key = identity, plan, tuple(in_place.items())
         if key not in self.kernels:

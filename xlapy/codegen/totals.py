@@ -47,7 +47,7 @@ class Totals:
         identity = identity_element(self.opcode, self.types[0])
         if identity is not None:
             self.neutrals = [spell_constant(identity)]
-            self.initials = [self._converted(self.initials[0], initials[0])] if initials else []
+            self.initials = [self.converted(self.initials[0], initials[0])] if initials else []
         if tile is not None:
             lanes = add_terms((v, 1) for v in variables_of(tile) if isinstance(v, Lane))
             over = self.emitter.addressing.spell(lanes)
@@ -64,7 +64,7 @@ class Totals:
         comment = f"{self.x.shape} {self.x.op.opcode}"
         self.names = [self.emitter.code.let(self.scope, self.x.name, x, comment) for x in values]
 
-    def _converted(self, value: str, source: Instruction) -> str:
+    def converted(self, value: str, source: Instruction) -> str:
         is_widened = self.opcode is not None and source.array.dtype is not self.types[0]
         return f"{self.types[0]}({value})" if is_widened else value
 
@@ -73,7 +73,7 @@ class Totals:
         is_product = isinstance(self.x.op, ops.Contraction)
         wanted, terms = reads(self.x, self.index, swept).operands[: len(self.types) + is_product], []
         for number, read in enumerate(wanted):
-            term = self._converted((yield read)[0], read.operand)
+            term = self.converted((yield read)[0], read.operand)
             neutral = self.neutrals[0 if is_product else number]
             padding = neutral if is_product else self.initials[number]
             for where, fill in (read.where, padding), (inside, neutral):

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import S32, ElementType
 from xlapy.hlo.graph import Computation, Instruction
@@ -112,6 +113,26 @@ def slice_axis(x: Instruction, axis: int, start: int, limit: int, stride: int = 
     return make(ops.Slice(tuple(ranges)), x)
 
 
+def _starts(x: Instruction, axis: int, at: Instruction) -> list[Instruction]:
+    return [at if a == axis % x.array.rank else constant(at, 0) for a in range(x.array.rank)]
+
+
+def take(x: Instruction, axis: int, at: Instruction) -> Instruction:
+    """`x` at one run-time position of an axis, without that axis."""
+    sizes = list(x.array.dims)
+    sizes[axis] = 1
+    window = make(ops.DynamicSlice(tuple(sizes)), x, *_starts(x, axis, at))
+    del sizes[axis]
+    return reshape(window, sizes)
+
+
+def put(x: Instruction, axis: int, at: Instruction, value: Instruction) -> Instruction:
+    """`x` with `value` where `take` would read."""
+    sizes = list(x.array.dims)
+    sizes[axis] = 1
+    return make(ops.DynamicUpdateSlice(), x, reshape(value, sizes), *_starts(x, axis, at))
+
+
 def pad_axis(x: Instruction, axis: int, low: int, high: int, value: Operand = 0) -> Instruction:
     padding = [(0, 0, 0)] * x.array.rank
     padding[axis] = low, high, 0
@@ -148,6 +169,19 @@ def unflatten(computation: Computation, shape: AnyShape, arrays: Iterable[Instru
     if isinstance(shape, Shape):
         return next(remaining)
     return computation.add(ops.Tuple(), *(unflatten(computation, e, remaining) for e in shape.elements))
+
+
+def apply_computation(scalar: Computation, *arrays: Instruction) -> list[Instruction]:
+    """Inlines a computation on scalars so that it applies at every index of some arrays."""
+    if not scalar.is_pointwise or scalar.callees:
+        raise UnsupportedError(f"the scalar computation {scalar.name} must be elementwise")
+    values = dict(zip(scalar.parameters, arrays, strict=True))
+    for x in scalar.post_order():
+        if x not in values:
+            values[x] = arrays[0].parent.add_copy(x, *(values[y] for y in x.operands))
+            if isinstance(x.op, ops.Constant):
+                values[x] = broadcast(values[x], arrays[0].array.dims)
+    return flatten(values[scalar.root])
 
 
 def combiner(opcode: str, dtype: ElementType) -> Computation:

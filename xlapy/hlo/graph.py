@@ -1,7 +1,6 @@
 """A program is a module of computations, and a computation is a networkx graph of instructions.
 
 >>> from xlapy.hlo.element_type import F32
->>> from xlapy.hlo.ops import Elementwise
 >>> computation = Computation("square")
 >>> x = computation.parameter(Shape(F32, (4,)), "x")
 >>> computation.root = computation.add(Elementwise("multiply"), x, x, name="y")
@@ -21,12 +20,12 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx as nx
 
 from xlapy.errors import ShapeError
-from xlapy.hlo.ops import Call, Constant, GetTupleElement, Op, Parameter, Pointwise, Tuple
+from xlapy.hlo.ops import Call, Constant, Elementwise, GetTupleElement, Op, Parameter, Pointwise, Tuple
 from xlapy.hlo.shape import AnyShape, Dims, Shape, leaves
 
 
@@ -35,6 +34,15 @@ class Origin(NamedTuple):
 
     name: str
     line: int
+
+
+def _operator(opcode: str, *, reflected: bool = False) -> Callable[[Any, Any], Instruction]:
+    def build(x: Instruction, y: Instruction | complex) -> Instruction:
+        from xlapy.hlo.builder import apply  # The builder imports this module.
+
+        return apply(opcode, y, x) if reflected else apply(opcode, x, y)
+
+    return build
 
 
 @dataclass(eq=False)
@@ -57,6 +65,33 @@ class Instruction:
     @property
     def users(self) -> list[Instruction]:
         return list(self.parent.graph.successors(self))
+
+    def inherit(self, origin: Origin | None) -> None:
+        """Gives an origin to this instruction and to those behind it, as far as they have none."""
+        fresh = [self] if origin else []
+        while fresh:
+            if (x := fresh.pop()).origin is None:
+                x.origin = origin
+                fresh += x.operands
+
+    @property
+    def where(self) -> str:
+        """How an error points the user to this instruction."""
+        return f"{self.origin.name} (line {self.origin.line})" if self.origin else self.name
+
+    # For building: `x * 2 + y` adds three instructions to the computation, and a constant.
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift-left"), _operator("shift-right-logical")
+
+    def __neg__(self) -> Instruction:
+        return self.parent.add(Elementwise("negate"), self)
+
+    def __invert__(self) -> Instruction:
+        return self.parent.add(Elementwise("not"), self)
 
     def __repr__(self) -> str:
         return self.name
@@ -122,11 +157,7 @@ class Computation:
         """Makes the users of `old` use `new`. What is new in `new` inherits the origin of `old`."""
         if old.shape != new.shape:
             raise ShapeError(f"cannot replace {old}, {old.shape}, by {new}, {new.shape}")
-        fresh = [new] if old.origin else []
-        while fresh:
-            if (x := fresh.pop()).origin is None:
-                x.origin = old.origin
-                fresh += x.operands
+        new.inherit(old.origin)
         for user in old.users:
             if user is not new:
                 self.set_operands(user, (new if x is old else x for x in user.operands))

@@ -46,7 +46,23 @@ def parse(text: str) -> Module:
     """The verified module that `text` describes."""
     if not isinstance(text, str):
         raise ParseError(f"expected HLO text, not {type(text).__name__}")
+    scanner = Scanner(text)
+    if scanner.peek(r"module\s*(@|attributes\b|\{\s*func\.)|#\w+ = |func\.func\b"):
+        text = _from_stablehlo(text[scanner.position :], scanner.line)
     return _Parser(text).module()
+
+
+def _from_stablehlo(text: str, line: int) -> str:
+    try:
+        from jaxlib import _jax
+    except ImportError:
+        advice = "print HLO with as_text(dialect='hlo'), or install xlapy's `jax` extra"
+        raise ParseError(f"line {line}: this is StableHLO, not HLO; {advice}") from None
+    try:
+        computation = _jax.mlir.mlir_module_to_xla_computation(text)
+    except RuntimeError as error:
+        raise ParseError(f"jaxlib cannot read this StableHLO: {error}") from None
+    return str(computation.as_hlo_text(print_large_constants=True))
 
 
 @dataclasses.dataclass(frozen=True)

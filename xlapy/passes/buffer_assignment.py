@@ -47,9 +47,10 @@ class Buffer:
 
 @dataclass
 class Launch:
-    fusion: Instruction
+    instruction: Instruction
     inputs: list[Buffer]
     outputs: list[Buffer]
+    scratch: list[Buffer] = field(default_factory=list)
 
 
 @dataclass
@@ -181,6 +182,8 @@ class _Assigner:
                 pairs = zip(branches, arguments, strict=True)
                 lowered = [assign_buffers(branch, a, results, self.constants) for branch, a in pairs]
                 self.steps.append(Branch(operands[0], lowered))
+            case ops.Sort():
+                self.steps.append(Launch(x, operands, results, [Buffer(y.size) for y in results]))
             case _:
                 self.steps.append(Launch(x, operands, results))
 

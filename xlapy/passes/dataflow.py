@@ -31,12 +31,12 @@ class Dataflow:
         self.steps: list[Instruction] = []  # The instructions that do work, in post order.
         for x in computation.post_order([*computation.parameters, computation.root]):
             self.values[x] = self._values(x)
-            if isinstance(x.op, ops.Fusion | ops.While | ops.Conditional):
+            if isinstance(x.op, ops.Fusion | ops.Sort | ops.While | ops.Conditional):
                 self.steps.append(x)
 
     def _values(self, x: Instruction) -> list[Value]:
         match x.op:
-            case ops.Tuple() | ops.Reshape():
+            case ops.Tuple() | ops.Reshape() | ops.Bitcast():
                 return self.operands(x)
             case ops.GetTupleElement(index):
                 part = leaf_range(x.operands[0].shape, (index,))

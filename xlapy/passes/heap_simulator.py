@@ -37,8 +37,8 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, range]:
         touched: set[Buffer] = set()
         for step in steps:
             match step:
-                case Launch(_, inputs, outputs):
-                    touched |= touch(*inputs, *outputs)
+                case Launch(_, inputs, outputs, scratch):
+                    touched |= touch(*inputs, *outputs, *scratch)
                 case Copy(_, source, target):
                     touched |= touch(source, target)
                 case Branch(index, branches):

@@ -68,7 +68,7 @@ class Pipeline:
         split = partial(split_reduction, device=planner.device)
         self.passes = [
             Pass("inline_calls", inline_calls, optional=False),
-            Pass("expand", partial(expand, device=planner.device), optional=False),
+            Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),

@@ -14,9 +14,12 @@ from dataclasses import replace
 from xlapy.device import DeviceDescription
 from xlapy.hlo import builder, ops
 from xlapy.hlo.graph import Instruction
-from xlapy.hlo.ops.reduction import halves, identity_element, simple_combiner
+from xlapy.hlo.ops.base import others
+from xlapy.hlo.ops.reduction import halves, identity_element, scan_windows, simple_combiner
+from xlapy.hlo.ops.window import WindowAxis
 from xlapy.passes.fusion.accesses import geometry
 from xlapy.passes.fusion.plans import ceil_div
+from xlapy.passes.fusion.reads import as_scan
 
 
 def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | None:
@@ -31,6 +34,8 @@ def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | 
         kept_minor = math.prod(rhs.dims[x.op.rhs_contracting[0] + 1 :])
         parts = _parts(x, lhs.dims[x.op.lhs_contracting[0]], kept_minor, device)
         return _split_dot(x, x.op, parts) if parts > 1 else None
+    if scan := as_scan(x):
+        return _split_scan(x, *scan, device)
     return None
 
 
@@ -43,8 +48,11 @@ def _parts(x: Instruction, size: int, kept_minor: int, device: DeviceDescription
     per_block = results * length // blocks
     if blocks * 4 > wanted or per_block < 1 << 16:
         return 1
-    most = min(size // 8, ceil_div(wanted, blocks), per_block >> 13)
-    # Equal parts whose length is a multiple of a vector need no padding and stay aligned.
+    return _equal_parts(size, min(size // 8, ceil_div(wanted, blocks), per_block >> 13))
+
+
+def _equal_parts(size: int, most: int) -> int:
+    """Nearly `most` parts. Equal ones whose length is a multiple of a vector need no padding."""
     exact = (n for n in range(most, most // 2, -1) if size % (n * 8) == 0)
     return next(exact, most)
 
@@ -70,6 +78,37 @@ def _split_reduce(x: Instruction, op: ops.Reduce, axis: int, parts: int) -> Inst
     outer = axis - sum(a < axis for a in op.axes)
     total = builder.make(ops.Reduce((outer,), combiner), *builder.elements(partial), *initials)
     return total if name is None else builder.convert(total, dtype)
+
+
+def _split_scan(x: Instruction, axis: int, backwards: bool, device: DeviceDescription) -> Instruction | None:
+    """Scans each part by itself, and then adds the total of the parts before it."""
+    (y, neutral), op, dims = x.operands, x.op, x.array.dims
+    assert isinstance(op, ops.ReduceWindow)
+    # A line takes a warp if it lies along memory, and otherwise a lane.
+    warps = ceil_div(x.array.size // dims[axis], min(math.prod(dims[axis + 1 :]), 128))
+    wanted = device.processors * (64 if device.is_gpu else 1)
+    steps = dims[axis] // (256 if math.prod(dims[axis + 1 :]) == 1 else 1)
+    if warps * 4 > wanted or steps <= (16 if device.is_gpu else 512):
+        return None
+    parts = _equal_parts(dims[axis], min(steps // 2, ceil_div(wanted, warps)))
+
+    def scan(z: Instruction, along: int) -> Instruction:
+        window = [WindowAxis(1)] * z.array.rank
+        window[along] = scan_windows(z.array.dims[along])[backwards]
+        return builder.make(ops.ReduceWindow(combiner, tuple(window)), z, neutral)
+
+    combiner, dtype = op.combiner, x.array.dtype
+    if (name := simple_combiner(combiner)) and dtype.is_float:
+        combiner = builder.combiner(name, dtype.compute_type)
+        y, neutral = builder.convert(y, dtype.compute_type), builder.constant(x, builder.constant_value(neutral), dtype.compute_type)
+    pieces = _cut(y, axis, parts, neutral)
+    totals = builder.make(ops.Reduce((axis + 1,), combiner), pieces, neutral)
+    shift = -1 if backwards else 1
+    before = scan(builder.pad_axis(totals, axis, shift, -shift, neutral), axis)
+    spread = builder.broadcast(before, pieces.array.dims, others([axis + 1], len(dims) + 1))
+    whole = builder.convert(builder.apply_computation(combiner, spread, scan(pieces, axis + 1))[0], dtype)
+    joined = builder.reshape(whole, (*dims[:axis], parts * pieces.array.dims[axis + 1], *dims[axis + 1 :]))
+    return joined if joined.shape == x.shape else builder.slice_axis(joined, axis, 0, dims[axis])
 
 
 def _split_dot(x: Instruction, op: ops.Dot, parts: int) -> Instruction:

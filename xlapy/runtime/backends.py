@@ -92,7 +92,7 @@ class Cpu(Backend):
     def device(self) -> DeviceDescription:
         from xlapy.codegen.cpu.target import describe
 
-        return describe()
+        return describe(self.target())
 
     def target(self) -> str:
         from xlapy.codegen.cpu.target import host

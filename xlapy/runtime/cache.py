@@ -35,7 +35,7 @@ def directory() -> Path:
 @cache
 def _compiler_version() -> bytes:
     digest = hashlib.sha256(sys.version.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.[pl][yl]")):
         digest.update(path.read_bytes())
     for tool in TOOLS.split():
         digest.update(repr([found.version for found in metadata.distributions(name=tool)]).encode())

@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from xlapy.codegen.language.tile import Address, Buffer, Input, Shared, Tile, cast
+from xlapy.codegen.language.tile import Address, Input, Shared, Tile, cast
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I8,
@@ -96,13 +96,13 @@ class CudaMachine(LlvmMachine):
     def alignment(self, run: Run, dtype: ElementType) -> int:
         return run.length * dtype.bits // 8
 
-    def read(self, buffer: Buffer, pointer: Any, size: int) -> Any:
+    def read(self, at: Address, pointer: Any, size: int) -> Any:
         kind = pointer.type.pointee
-        if isinstance(buffer, Shared) or not isinstance(kind, ir.VectorType):
-            return super().read(buffer, pointer, size)
+        if isinstance(at.buffer, Shared) or not isinstance(kind, ir.VectorType):
+            return super().read(at, pointer, size)
         words, suffix, registers, letter = _words(size)
-        is_input = isinstance(buffer, Input)
-        text = f"ld.global{os.environ.get('LD','.nc') if is_input and 'i16' in str(kind) else '.nc' * is_input}{suffix} {registers}, [${len(words)}];"
+        is_input = isinstance(at.buffer, Input)
+        text = f"ld.global{os.environ.get('LD','.cs.nc') if at.streaming and is_input else '.nc' * is_input}{suffix} {registers}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
         loaded = self.asm(text, constraints, result, self.builder.ptrtoint(pointer, I64), pure=is_input)
@@ -110,12 +110,12 @@ class CudaMachine(LlvmMachine):
             loaded = self.vector([self.builder.extract_value(loaded, i) for i in range(len(words))])
         return self.builder.bitcast(loaded, kind)
 
-    def write(self, buffer: Buffer, pointer: Any, vector: Any, size: int) -> None:
-        if isinstance(buffer, Shared) or not isinstance(vector.type, ir.VectorType):
-            return super().write(buffer, pointer, vector, size)
+    def write(self, at: Address, pointer: Any, vector: Any, size: int) -> None:
+        if isinstance(at.buffer, Shared) or not isinstance(vector.type, ir.VectorType):
+            return super().write(at, pointer, vector, size)
         words, suffix, registers, letter = _words(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
-        text, constraints = f"st.global{os.environ.get('ST','')}{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
+        text, constraints = f"st.global{os.environ.get('ST','.cs') * at.streaming}{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
         address = self.builder.ptrtoint(pointer, I64)
         self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
         return None

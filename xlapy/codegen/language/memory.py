@@ -33,16 +33,16 @@ __all__ = ["atomic_update", "load", "overwrite", "set_condition", "shared_array"
 Lanes = Static | int
 
 
-def _address(buffer: Buffer, start: Value, lanes: Lanes, aligned: int, where: Value | None) -> Address:
+def _address(buffer: Buffer, start: Value, lanes: Lanes, aligned: int, where: Value | None, streaming: bool = False) -> Address:
     mask = None if where is None else as_tile(where, PRED)
-    return Address(buffer, as_tile(start), np.asarray(lanes), aligned, mask)
+    return Address(buffer, as_tile(start), np.asarray(lanes), aligned, mask, streaming)
 
 
 def load(
-    buffer: Buffer, start: Value, lanes: Lanes = 0, aligned: int = 1, where: Value | None = None
+    buffer: Buffer, start: Value, lanes: Lanes = 0, aligned: int = 1, where: Value | None = None, streaming: bool = False
 ) -> Tile:
     """`buffer[start + lanes]`. Where `where` is false the index may be bad and the value is junk."""
-    at, dtype = _address(buffer, start, lanes, aligned, where), buffer.dtype
+    at, dtype = _address(buffer, start, lanes, aligned, where, streaming), buffer.dtype
     if dtype.bits >= 8 and dtype is not PRED:
         return Tile(dtype, at.shape, machine().load(at))
     at, shift = _in_bytes(at)
@@ -56,8 +56,9 @@ def store(
     lanes: Lanes = 0,
     aligned: int = 1,
     where: Value | None = None,
+    streaming: bool = False,
 ) -> None:
-    at, value = _address(buffer, start, lanes, aligned, where), as_tile(value, buffer.dtype)
+    at, value = _address(buffer, start, lanes, aligned, where, streaming), as_tile(value, buffer.dtype)
     if value.dtype is not buffer.dtype:
         raise TypeError(f"cannot store {value.dtype} in a buffer of {buffer.dtype}")
     value = broadcast_to(value, at.shape)
@@ -109,7 +110,8 @@ def _in_bytes(at: Address) -> tuple[Address, Tile]:
     else:
         shift = as_tile(at.lanes % per_byte * bits, U8)
     start = at.start >> (per_byte.bit_length() - 1)
-    return Address(buffer, start, np.asarray(at.lanes // per_byte), at.aligned // per_byte, at.mask), shift
+    lanes, aligned = np.asarray(at.lanes // per_byte), at.aligned // per_byte
+    return replace(at, buffer=buffer, start=start, lanes=lanes, aligned=aligned), shift
 
 
 def _store_whole_bytes(at: Address, value: Tile) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from xlapy.codegen.language.arithmetic import select
 from xlapy.codegen.language.tile import (
     Static,
     Tile,
@@ -20,7 +21,7 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import PRED, S32, U32, U64, integer_type
 from xlapy.hlo.shape import flatten
 
-__all__ = ["broadcast", "lanes", "reduce_lanes", "shfl_xor"]
+__all__ = ["broadcast", "lanes", "last_lane", "reduce_lanes", "scan_lanes", "shfl_xor"]
 
 
 def lanes(*shape: int) -> Static:
@@ -59,6 +60,19 @@ def _fold(combine: Callable[..., Any], tiles: list[Tile], axis: int) -> list[Til
     half = size // 2
     total = _fold(combine, flatten(combine(*part(0, half), *part(half, 2 * half))), axis)
     return flatten(combine(*total, *part(size - 1, size))) if size % 2 else total
+
+
+def scan_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile, over: Static) -> Tile:
+    """Each lane combined with all before it, in as many steps as their count has bits."""
+    x = broadcast(x, over)
+    for distance in (2**level for level in range((over.size - 1).bit_length())):
+        earlier = permute(x, np.maximum(over - distance, 0))
+        x = select(over >= distance, combine(earlier, x), x)
+    return x
+
+
+def last_lane(x: Tile) -> Tile:
+    return permute(x, np.asarray(x.size - 1))
 
 
 def shfl_xor(x: Tile, distance: Value) -> Tile:

@@ -112,6 +112,7 @@ class Address:
     lanes: Static
     aligned: int
     mask: Tile | None
+    streaming: bool = False  # A hint that the elements will not be touched again.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ from xlapy.hlo.ops.base import (
     require_scalar,
     scalar_map,
 )
+from xlapy.hlo.packing import pack, unpack
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.indexing import (
     Constraint,
@@ -129,14 +130,13 @@ class Bitcast(Rearrangement, opcode="bitcast"):
         return Transpose(self.operand_order), Reshape(stored), Transpose(inverse(self.order))
 
     def infer(self, x: Shape) -> Shape:
-        fits = x.size == self.shape.size and x.dtype.bits == self.shape.dtype.bits
-        require(fits, f"{x} and {self.shape} differ in their number or width of elements")
+        fits = x.size * x.dtype.bits == self.shape.size * self.shape.dtype.bits
+        require(fits, f"{x} and {self.shape} differ in their number of bits")
         return self.shape
 
     def evaluate(self, x: Array) -> Array:
-        for step in self.steps:
-            x = step.evaluate(x)
-        return x.view(self.shape.dtype.numpy)
+        first, middle, last = self.steps
+        return last.evaluate(unpack(pack(first.evaluate(x)), self.shape.with_dims(middle.dims)))
 
     def operand_index(self, index: Index, x: Shape) -> Index:
         first, middle, last = self.steps

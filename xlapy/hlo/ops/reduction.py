@@ -30,13 +30,16 @@ from xlapy.hlo.ops.base import (
     scalar_map,
 )
 from xlapy.hlo.ops.elementwise import Elementwise, widen
-from xlapy.hlo.ops.window import WINDOW, Window, taps
+from xlapy.hlo.ops.window import WINDOW, Window, WindowAxis, taps
 from xlapy.hlo.shape import AnyShape, Dims, Shape, one_or_tuple
 from xlapy.indexing import Expression, IndexingMap, constant
 from xlapy.indexing.indexing_map import numbered
 
 if TYPE_CHECKING:
     from xlapy.hlo.graph import Computation
+
+
+_ACCUMULATORS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
 def identity_element(opcode: str | None, dtype: ElementType) -> Array | None:
@@ -147,6 +150,23 @@ class ReduceWindow(Reduction, opcode="reduce-window"):
     def result_dims(self, x: Shape) -> Dims:
         return _pooled_dims(self.window, x)
 
+    def as_scan(self, dims: Dims) -> tuple[int, bool] | None:
+        """The axis, and whether it runs backwards, if each window reaches to one end of an axis."""
+        match [(axis, window) for axis, window in enumerate(self.window) if window != WindowAxis(1)]:
+            case [(axis, window)] if window in scan_windows(dims[axis]):
+                return axis, window.high > 0
+        return None
+
+    def evaluate(self, *operands: Array) -> Any:
+        (x, initial, *more), opcode = operands, simple_combiner(self.combiner)
+        scan, dtype = self.as_scan(x.shape), BY_NUMPY[x.dtype]
+        if more or scan is None or opcode not in _ACCUMULATORS or initial != identity_element(opcode, dtype):
+            return super().evaluate(*operands)
+        # Laying out every window of a long cumulative sum would take quadratic memory.
+        flipped, wide = scan[:1] * scan[1], float if dtype.is_float else widen(x).dtype
+        terms = np.flip(widen(x), flipped).astype(wide) + (opcode == "add" and dtype.is_float and initial)
+        return np.flip(_ACCUMULATORS[opcode].accumulate(terms, scan[0], wide), flipped).astype(x.dtype)
+
     def gathered(self, x: Array, initial: Array) -> Array:
         dims = self.result_dims(Shape(BY_NUMPY[x.dtype], x.shape))
         elements = [element for _, element in taps(x, self.window, initial)]
@@ -162,6 +182,11 @@ class ReduceWindow(Reduction, opcode="reduce-window"):
             results.append(position)
             constraints += conditions
         return IndexingMap(index, tuple(results), swept, constraints=tuple(constraints))
+
+
+def scan_windows(length: int) -> tuple[WindowAxis, WindowAxis]:
+    """How JAX spells a cumulative reduction, forwards and backwards."""
+    return WindowAxis(length, low=length - 1), WindowAxis(length, high=length - 1)
 
 
 def _pooled_dims(window: Window, x: Shape) -> Dims:

@@ -1,2 +1,35 @@
-def expand(module, device): pass
-def expand_for_interpreter(module): pass
+"""Expanders replace rare ops by common ones, so that the back ends stay small.
+
+XLA counterpart: the subclasses of OpExpanderPass.
+"""
+
+from collections.abc import Iterable
+
+from xlapy.hlo.graph import Module
+from xlapy.passes.expanders.complex_numbers import expand_complex_numbers
+from xlapy.passes.expanders.custom_calls import expand_custom_call, refuse_unknown_targets
+from xlapy.passes.expanders.fft import expand_fft
+from xlapy.passes.expanders.linear_algebra import expand_linear_algebra
+from xlapy.passes.expanders.random_bits import expand_random_bits
+from xlapy.passes.expanders.sorting import canonicalize_sort, expand_top_k
+from xlapy.passes.expanders.structure import drop_layouts, expand_structure
+from xlapy.passes.rewrite import Match, rewrite
+
+
+def _everywhere(module: Module, matches: Iterable[Match]) -> None:
+    for computation in module.computations():
+        rewrite(computation, matches)
+
+
+def expand_meaningless_ops(module: Module) -> None:
+    """Expands the ops that are defined only by their expansion, for the interpreter's sake too."""
+    refuse_unknown_targets(module)
+    _everywhere(module, [expand_custom_call, expand_random_bits])
+
+
+def expand(module: Module) -> None:
+    # Some of these make complex arithmetic, and the expansion of that makes new sorts.
+    _everywhere(module, [expand_structure, expand_fft, expand_linear_algebra, expand_top_k])
+    expand_complex_numbers(module)
+    _everywhere(module, [canonicalize_sort])
+    drop_layouts(module)

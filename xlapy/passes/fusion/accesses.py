@@ -21,13 +21,14 @@ from typing import NamedTuple
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
 from xlapy.indexing import Constraint, Expression, Index, Interval, within
-from xlapy.passes.fusion.plans import ParallelPlan, Plan, TeamPlan, UpdatePlan
+from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
     Guard,
     Loaded,
     Read,
     apply_map,
+    as_scan,
     guard,
     locate,
     reads,
@@ -66,7 +67,7 @@ class Accesses:
     writes: list[Write]
     evaluated: dict[tuple[Instruction, Index], list[Read]]  # With what each of them reads.
     loads: dict[Instruction, list[Index]]
-    stages: list[list[Instruction]]  # The team's reductions. A stage needs only earlier ones.
+    stages: list[list[Instruction]]  # What the schedule itself reduces. A stage needs only earlier ones.
     write_sweep: int  # The stage whose sweep also writes, or one past the last.
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
@@ -109,6 +110,11 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
                 swept = team_sweep(x, plan, stage_of[x])
                 reached.add(x)
+            elif _is_carried(x, index, plan):
+                evaluated[x, index] = [Read(x.operands[0], index), Read(x.operands[1], ())]
+                pending += evaluated[x, index]
+                reached.add(x)
+                continue
             elif isinstance(x.op, SWEEPING):
                 swept = serial_sweep(x, index)
             operands, loaded = reads(x, index, swept)
@@ -117,9 +123,16 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             _check_size(region, len(evaluated), index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
-    stages = [[x for x in stage if x in reached] for stage in stages]
+    stages = [[x for x in stage if x in reached] for stage in stages or [region.ordered]]
     read = {x: list(indices) for x, indices in loads.items()}
     return Accesses(region, plan, writes, evaluated, read, stages, write_sweep)
+
+
+def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
+    """Whether `x` is a cumulative reduction that is read just where a scan plan has got to."""
+    if not isinstance(plan, ScanPlan) or as_scan(x) != (plan.axis, plan.backwards):
+        return False
+    return x.array.dims == plan.dims and index == plan.positions[0]
 
 
 def _check_size(region: Region, evaluations: int, index: Index) -> None:

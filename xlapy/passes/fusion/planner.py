@@ -23,15 +23,16 @@ from xlapy.passes.fusion.plans import (
     LoopPlan,
     Plan,
     RowPlan,
+    ScanPlan,
     TransposePlan,
     UpdatePlan,
     ceil_div,
 )
-from xlapy.passes.fusion.reads import SWEEPING, result_shape, swept_dims
+from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.work import KernelWork, count_work
+from xlapy.program import MAX_ARGUMENTS
 
-MAX_BUFFERS = 96
 MAX_PIECES = 4
 MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.
 
@@ -54,8 +55,8 @@ class Planner:
 
     def plan(self, region: Region) -> Estimate:
         """Raises `NoPlanError` if no schedule can run the region."""
-        if len(region.inputs) + len(region.outputs) > MAX_BUFFERS:
-            raise NoPlanError(f"the kernel would take more than {MAX_BUFFERS} buffers")
+        if len(region.inputs) + len(region.outputs) > MAX_ARGUMENTS:
+            raise NoPlanError(f"the kernel would take more than {MAX_ARGUMENTS} buffers")
         estimates, reason = [], ""
         for plan in dict.fromkeys(self.candidates(region)):
             try:
@@ -76,7 +77,10 @@ class Planner:
             yield from self.update_plans(x, width)
             return
         sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
-        for x in {geometry(x): x for x in sweeping}.values():
+        for x in sweeping:
+            if scan := as_scan(x):
+                yield self.scan_plan(x.array.dims, *scan, width)
+        for x in {geometry(x): x for x in sweeping if not as_scan(x)}.values():
             yield from self.row_plans(x, width)
             yield from self.column_plans(x, width)
         dims = region.outputs[0].array.dims
@@ -158,6 +162,18 @@ class Planner:
             team = min(256 // min(teams, power_of_two(results / lanes)), power_of_two(length / 2))
             repeats = min(4, ceil_div(length, team))
             yield ColumnPlan(results, length, team, threads=256, repeats=repeats, width=lanes)
+
+    def scan_plan(self, dims: Dims, axis: int, backwards: bool, width: int) -> Plan:
+        lines, team = math.prod(dims) // dims[axis], 1
+        if math.prod(dims[axis + 1 :]) > 1:
+            lanes = self.widths(dims, width if self.device.is_gpu else 4 * width)[-1]
+        elif self.device.is_gpu:
+            lanes = math.gcd(8, dims[axis]) if lines > 1 else 8
+            team = min(self.device.warp_size, power_of_two(dims[axis] / lanes))
+        else:
+            lanes = min(width, power_of_two(dims[axis]))
+        threads = self.block_size(lines * team, 1)
+        return ScanPlan(dims, axis, backwards, team, threads=threads, repeats=1, width=lanes)
 
     def update_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
         dims, colliding = x.operands[-1 if isinstance(x.op, ops.Scatter) else 1].array.dims, ()

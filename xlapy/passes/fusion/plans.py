@@ -180,6 +180,55 @@ class UpdatePlan(ParallelPlan):
 
 
 @dataclass(frozen=True)
+class ScanPlan(ParallelPlan):
+    """Threads step along `axis` and carry a running total, so a cumulative sum is linear work.
+
+    Along the last axis, a `team` of at most a warp shares a line and lanes lie along it. Along any
+    other, lanes lie across it and each has a line to itself.
+    """
+
+    axis: int
+    backwards: bool
+    team: int
+
+    schedule = "scan"
+
+    @property
+    def is_along_lanes(self) -> bool:
+        return math.prod(self.dims[self.axis + 1 :]) == 1
+
+    @property
+    def _lines(self) -> Dims:
+        return self.dims[: self.axis] + self.dims[self.axis + 1 :]
+
+    @property
+    def blocks(self) -> int:
+        per_block = self.threads // self.team if self.is_along_lanes else self.threads * self.width
+        return ceil_div(math.prod(self._lines), per_block)
+
+    @property
+    def step(self) -> Step:
+        return Step("step", ceil_div(self.dims[self.axis], self.team * self.width if self.is_along_lanes else 1))
+
+    @property
+    def line(self) -> Expression:
+        team = (self.block * self.threads + self.thread) // self.team
+        return simplify(team if self.is_along_lanes else team * self.width + self.lane)
+
+    @cached_property
+    def positions(self) -> list[Index]:
+        at: Expression = self.step
+        if self.is_along_lanes:
+            at = (at * self.team + self.thread % self.team) * self.width + self.lane
+        line = unflatten(self.line, self._lines)
+        at = self.dims[self.axis] - 1 - at if self.backwards else at
+        return [simplified((*line[: self.axis], at, *line[self.axis :]))]
+
+    def inside(self, position: Index) -> Guard:
+        return guard([*super().inside(position), within(self.line, math.prod(self._lines))])
+
+
+@dataclass(frozen=True)
 class TeamPlan(Plan):
     """A team of threads sweeps `length` elements together, for each of `results` results.
 

@@ -81,7 +81,8 @@ def default_worklist(computation: Computation) -> list[Instruction]:
 def is_fusible(x: Instruction) -> bool:
     if isinstance(x.op, ops.GetTupleElement):
         return is_fusible(x.operands[0])
-    return isinstance(x.op, FUSIBLE)
+    # A bitcast that is still here changes the width of elements, which only memory can do.
+    return isinstance(x.op, FUSIBLE) and not isinstance(x.op, ops.Bitcast)
 
 
 def _is_free(x: Instruction) -> bool:
@@ -137,7 +138,7 @@ class PriorityFusion:
                 try:
                     self.estimates[node] = self.planner.plan(node)
                 except NoPlanError as error:
-                    raise UnsupportedError(f"cannot compile {x.origin or x}: {error}") from None
+                    raise UnsupportedError(f"cannot compile {x.where}: {error}") from None
             self.writer |= dict.fromkeys(_outputs(node), node)
             needed.update(_inputs(node))
             nodes.append(node)

@@ -18,8 +18,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xlapy.hlo import ops
+from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.movement import Rearrangement
+from xlapy.hlo.ops.reduction import identity_element, simple_combiner
 from xlapy.hlo.shape import Dims, Shape, leaves
 from xlapy.indexing import (
     Constraint,
@@ -117,6 +119,15 @@ def _simplified_maps(op: ops.Op, *shapes: Shape) -> tuple[IndexingMap, ...]:
 def swept_dims(x: Instruction) -> Dims:
     """The sizes of the range that a reduction or a contraction sweeps for one element."""
     return tuple(s.range.size for s in operand_maps(x)[0].range_variables)
+
+
+def as_scan(x: Instruction) -> tuple[int, bool] | None:
+    """The axis and direction of a cumulative reduction whose padding changes nothing."""
+    if not isinstance(x.op, ops.ReduceWindow) or len(x.operands) != 2:
+        return None
+    identity = identity_element(simple_combiner(x.op.combiner), x.array.dtype)
+    is_neutral = identity is None or constant_value(x.operands[1]) == identity
+    return x.op.as_scan(x.operands[0].array.dims) if is_neutral else None
 
 
 def serial_sweep(x: Instruction, index: Index) -> Index:

@@ -140,6 +140,25 @@ def _unreshaped(x: Instruction) -> Instruction:
     return _unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
 
 
+def _touched(accesses: Accesses) -> list[tuple[Instruction, list[Index]]]:
+    """Each input with the indices at which it is read, and each output likewise."""
+    written = [(x, [w.index for w in accesses.writes if x in w.outputs]) for x in accesses.region.outputs]
+    return [*accesses.loads.items(), *written]
+
+
+def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instruction]:
+    """Large arrays that are touched once, in a kernel that would overrun the cache with them.
+
+    Marking them keeps the cache for what is used again, such as a broadcast table.
+    """
+    plan, streamed = accesses.plan, []
+    for x, indices in _touched(accesses):
+        touches = plan.blocks * plan.threads * sum(math.prod(_extent(index)) for index in indices)
+        if x.array.nbytes * 8 > device.l2_size and 0.5 < touches / x.array.size < 1.5:
+            streamed.append(x)
+    return streamed if sum(x.array.nbytes for x in streamed) > 2 * device.l2_size else []
+
+
 def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
     plan = accesses.plan
 
@@ -154,12 +173,8 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
             round_trips += _extent(index)[1] / LOADS_IN_FLIGHT
         flops += instructions(index, _flops(x))
 
-    # Each array with the indices at which it is read, or written.
-    touched = list(accesses.loads.items())
-    written = [(x, w.index) for w in accesses.writes for x in w.outputs]
-    touched += [(x, [index for y, index in written if y is x]) for x in accesses.region.outputs]
     memory_bytes = l2_bytes = cache_lines = held_bytes = 0.0
-    for x, indices in touched:
+    for x, indices in _touched(accesses):
         shape, fetched, block_bytes = x.array, 0.0, 0.0
         for index in indices:
             offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)

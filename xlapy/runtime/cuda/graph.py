@@ -77,7 +77,7 @@ class CudaRunner(Runner):
         return function
 
     def launch(self, thunk: KernelThunk) -> None:
-        self._add_kernel(thunk.kernel, thunk.buffers)
+        self._add_kernel(thunk.kernel, thunk.buffers, *thunk.scalars)
 
     def _add_kernel(self, kernel: Kernel, buffers: tuple[Slice, ...], *scalars: int) -> None:
         fixed = [self.owned[b.allocation].address + b.offset if b.allocation < FIRST_ARGUMENT else 0 for b in buffers]

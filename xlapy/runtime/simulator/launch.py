@@ -27,11 +27,13 @@ from xlapy.runtime.simulator.memory import Memory
 THREADS_AT_ONCE = 1 << 15
 
 
-def simulate(kernel: Kernel, buffers: Sequence[Bytes], fresh: Sequence[bool]) -> None:
+def simulate(kernel: Kernel, buffers: Sequence[Bytes], fresh: Sequence[bool], scalars: Sequence[int] = ()) -> None:
     """Runs a kernel on the bytes of its parameters. It must fill those that are `fresh`."""
     function, names = _parse(kernel.source, kernel.name)
     arguments = {}
-    for (name, kind), data, is_fresh in zip(names[kernel.name].__annotations__.items(), buffers, fresh, strict=True):
+    parameters = list(names[kernel.name].__annotations__.items())
+    names = {**names, **dict(zip((name for name, _ in parameters[len(buffers) :]), scalars, strict=True))}
+    for (name, kind), data, is_fresh in zip(parameters, buffers, fresh, strict=False):
         written = np.full(data.size // kind.dtype.numpy.itemsize, not is_fresh)
         arguments[name] = type(kind)(kind.dtype, Memory(name, data, None if isinstance(kind, Input) else written))
     barriers, batch = np.zeros(kernel.blocks, np.int64), max(1, THREADS_AT_ONCE // kernel.threads)
@@ -147,7 +149,7 @@ class SimulatorRunner(Runner):
 
     def launch(self, thunk: KernelThunk) -> None:
         fresh = [buffer in thunk.fresh for buffer in thunk.buffers]
-        simulate(thunk.kernel, [self._bytes(buffer) for buffer in thunk.buffers], fresh)
+        simulate(thunk.kernel, [self._bytes(buffer) for buffer in thunk.buffers], fresh, thunk.scalars)
 
     def read_scalar(self, buffer: Slice) -> int:
         return int.from_bytes(self._bytes(buffer).tobytes(), "little")

@@ -1,0 +1,144 @@
+"""Maths functions without branches, so that they run on whole vectors. libm takes one number a call.
+
+Each reduces its argument to a short interval, where a few terms of a Taylor series are exact to
+the last bit or so. NaN, infinities, signed zeros and subnormals come out as libm has them.
+docs/numerics.md gives the errors.
+
+XLA counterpart: the intrinsics of xla/codegen, such as its exp and tanh.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+
+import numpy as np
+
+from xlapy.codegen.language.arithmetic import absolute, copy_sign, fma, round_nearest_even, select
+from xlapy.codegen.language.tile import Tile, as_tile, cast, reinterpret
+from xlapy.hlo.element_type import F32, F64, S32, integer_type
+
+LARGEST_ANGLE = 2.0**28  # Past this, two doubles hold too few digits of pi.
+
+# A weighted least-squares fit of erf(x) / x by a ratio of polynomials in x * x, up to x = 3.92.
+_ERF_NUMERATOR = 1.12837915, 0.190407408, 0.0527488518, 0.00376565873, 2.84883901e-4, 2.05008294e-6
+_ERF_DENOMINATOR = 1, 0.502076913, 0.114109505, 0.0149692996, 0.0011625461, 3.8091732e-5
+
+
+def _polynomial(x: Tile, coefficients: Iterable[float]) -> Tile:
+    *lower, highest = coefficients
+    total = as_tile(highest, x.dtype)
+    for coefficient in reversed(lower):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _in_two(value: Decimal, like: Tile) -> tuple[float, float]:
+    """A constant as the nearest float and the rest."""
+    high = float(like.dtype.numpy.type(value))
+    return high, float(value - Decimal(high))
+
+
+def _clamped(x: Tile, lower: float, upper: float) -> Tile:
+    return select(x < lower, lower, select(x > upper, upper, x))  # A NaN stays.
+
+
+def _mantissa_bits(x: Tile) -> int:
+    return int(np.finfo(x.dtype.numpy).nmant)
+
+
+def _power_of_two(n: Tile, like: Tile) -> Tile:
+    return reinterpret((n + (np.finfo(like.dtype.numpy).maxexp - 1)) << _mantissa_bits(like), like.dtype)
+
+
+def _reduced_exponential(x: Tile) -> tuple[Tile, Tile]:
+    """An integer `n` and a small `p` with `exp(x) = 2^n * (1 + p)`."""
+    # Adding this makes the hardware round to an integer, and leaves that in the lowest bits.
+    magic, integer = 1.5 * 2 ** _mantissa_bits(x), integer_type("signed", x.dtype.bits)
+    shifted = fma(x, 1 / math.log(2), magic)
+    high, low = _in_two(Decimal(2).ln(), x)
+    r = fma(shifted - magic, -low, fma(shifted - magic, -high, x))
+    series = _polynomial(r, (1 / math.factorial(k) for k in range(2, 8 if x.dtype is F32 else 14)))
+    n = reinterpret(shifted, integer) - reinterpret(as_tile(magic, x.dtype), integer)
+    return n, fma(r * r, series, r)
+
+
+def exponential(x: Tile) -> Tile:
+    limit = 105 if x.dtype is F32 else 750
+    n, p = _reduced_exponential(_clamped(x, -limit, limit))
+    half = _power_of_two(n >> 1, x)  # In two steps, so that it can overflow or be subnormal.
+    return fma(p, half, half) * _power_of_two(n - (n >> 1), x)
+
+
+def _moderate_exponential_minus_one(x: Tile) -> Tile:
+    n, p = _reduced_exponential(x)
+    scale = _power_of_two(n, x)
+    return fma(p, scale, scale - 1)
+
+
+def exponential_minus_one(x: Tile) -> Tile:
+    moderate = _moderate_exponential_minus_one(_clamped(x, -40, 40))
+    return select(x > 40, exponential(x), copy_sign(moderate, x))
+
+
+def tanh(x: Tile) -> Tile:
+    size = absolute(x)
+    t = _moderate_exponential_minus_one(select(size > 20, 40, size + size))
+    return copy_sign(t / (t + 2), x)
+
+
+def log(x: Tile) -> Tile:
+    info, bits, integer = np.finfo(x.dtype.numpy), _mantissa_bits(x), integer_type("signed", x.dtype.bits)
+    is_subnormal = x < float(info.smallest_normal)
+    word = reinterpret(select(is_subnormal, x * 2.0**bits, x), integer)
+    # x = 2^n * (1 + f), with 1 + f between the roots of one half and of two.
+    n = (word - reinterpret(as_tile(math.sqrt(0.5), x.dtype), integer)) >> bits
+    f = reinterpret(word - (n << bits), x.dtype) - 1
+    exponent = cast(select(is_subnormal, n - bits, n), x.dtype)
+    # log(1 + f) = 2 * atanh(s) = f - s * (f - 2 * s^2 / 3 - 2 * s^4 / 5 - ...)
+    s = f / (f + 2)
+    series = _polynomial(s * s, (2 / k for k in range(3, 11 if x.dtype is F32 else 23, 2)))
+    high, low = _in_two(Decimal(2).ln(), x)
+    result = fma(exponent, high, fma(s, fma(s * s, series, -f), fma(exponent, low, f)))
+    return select((x > 0) & (x < math.inf), result, select(x == 0, -math.inf, select(x < 0, math.nan, x)))
+
+
+def log_plus_one(x: Tile) -> Tile:
+    u = x + 1
+    lost = (x - (u - 1)) / u  # What rounding `u` dropped, to first order.
+    return select(u == 1, x, log(u) + select((u > 0) & (u < math.inf), lost, 0))
+
+
+def erf(x: Tile) -> Tile:
+    x = _clamped(x, -3.92, 3.92)
+    ratio = x * _polynomial(x * x, _ERF_NUMERATOR) / _polynomial(x * x, _ERF_DENOMINATOR)
+    return select(absolute(x) > 3.9, copy_sign(1, x), _clamped(ratio, -1, 1))
+
+
+def _shifted_sine(x: Tile, quarter_turns: int) -> Tile:
+    """`sin(x + quarter_turns * pi / 2)`, for an f32 below `LARGEST_ANGLE`."""
+    wide = cast(x, F64)
+    n = round_nearest_even(wide * (2 / math.pi))
+    high, low = _in_two(Decimal("1.570796326794896619231321691639751"), wide)
+    r = cast(fma(n, -low, fma(n, -high, wide)), F32)
+    odd, even = ([(-1) ** (k // 2) / math.factorial(k) for k in range(j, 11, 2)] for j in (3, 0))
+    quadrant = cast(n, S32) + quarter_turns
+    size = select(quadrant & 1 == 0, fma(r * r * r, _polynomial(r * r, odd), r), _polynomial(r * r, even))
+    return select(quadrant & 2 == 0, size, -size)
+
+
+def sine(x: Tile) -> Tile:
+    return select(x == 0, x, _shifted_sine(x, 0))
+
+
+def cosine(x: Tile) -> Tile:
+    return _shifted_sine(x, 1)
+
+
+FOR_F64: dict[str, Callable[[Tile], Tile]] = {
+    "exponential": exponential,
+    "exponential-minus-one": exponential_minus_one,
+    "tanh": tanh,
+    "log": log,
+    "log-plus-one": log_plus_one,
+}
+FOR_F32 = FOR_F64 | {"erf": erf, "sine": sine, "cosine": cosine}

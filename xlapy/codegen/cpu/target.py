@@ -1,0 +1,34 @@
+"""The processor that this process runs on, as LLVM and the cost model see it."""
+
+import os
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from xlapy.device import DeviceDescription, describe_cpu
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+
+
+@cache
+def host() -> str:
+    """The triple, the processor's name and its features."""
+    features = llvm.get_host_cpu_features().flatten()
+    # LLVM would split a 512-bit vector on some processors that have them.
+    features += ",-prefer-256-bit" * ("+avx512f" in features)
+    return f"{llvm.get_process_triple()} {llvm.get_host_cpu_name()} {features}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe(target: str) -> DeviceDescription:
+    return describe_cpu(cores(), 64 if "+avx512f" in target else 32 if "+avx" in target else 16)
+
+
+def target_machine(target: str, effort: int = 3) -> Any:
+    triple, name, features = target.split(" ")
+    return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=effort, jit=True)

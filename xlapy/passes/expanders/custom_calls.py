@@ -1,0 +1,104 @@
+"""The custom calls that ordinary single-device programs bring, as plain HLO.
+
+XLA counterpart: ShardingRemover, and the handlers that jaxlib registers for LAPACK and cuSOLVER.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from xlapy.errors import ShapeError, UnsupportedError
+from xlapy.hlo import builder, ops
+from xlapy.hlo.builder import compare, make, select
+from xlapy.hlo.element_type import S32
+from xlapy.hlo.graph import Instruction, Module
+from xlapy.hlo.shape import leaves
+from xlapy.passes.expanders import linear_algebra
+
+Expansion = Callable[[Instruction, str], Instruction]  # Takes the call and its `backend_config`.
+
+
+def _setting(config: str, name: str) -> str:
+    """A value in `{uplo = 76 : ui8, lower = true}`. LAPACK's letters are written as their codes."""
+    if (found := re.search(rf"\b{name} = (\d{{1,3}}|true|false)\b", config)) is None:
+        raise ShapeError(f"its backend_config has no {name}")
+    return chr(int(found[1])) if found[1].isdigit() else found[1]
+
+
+def _unchanged(x: Instruction, config: str) -> Instruction:
+    """Sharding means nothing on one device, and all of a backend's memory is of one kind."""
+    return x.operands[0] if x.shape == x.operands[0].shape else make(ops.Tuple(), *x.operands)
+
+
+def _allocate(x: Instruction, config: str) -> Instruction:
+    """Any contents will do, and zeros fuse into whatever fills them."""
+    return builder.unflatten(x.parent, x.shape, (builder.full(x, shape, 0) for shape in leaves(x.shape)))
+
+
+def _top_k(x: Instruction, config: str) -> Instruction:
+    return make(ops.TopK(leaves(x.shape)[0].dims[-1]), *x.operands)
+
+
+def _cholesky(x: Instruction, config: str) -> Instruction:
+    (a,) = x.operands
+    lower = _setting(config, "lower") == "true" if "lower" in config else _setting(config, "uplo") == "L"
+    factor = make(ops.Cholesky(lower), a)
+    failed = builder.reduce("or", compare("NE", factor, factor), [-2, -1])
+    # LAPACK leaves the other triangle as it was.
+    rows, columns = (builder.iota(a, a.array.dims, axis) for axis in (-2, -1))
+    merged = select(compare("GE" if lower else "LE", rows, columns), factor, a)
+    return make(ops.Tuple(), merged, builder.convert(failed, S32))
+
+
+def _triangular_solve(x: Instruction, config: str) -> Instruction:
+    transpose = {"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[_setting(config, "trans_x")]
+    flags = (_setting(config, name) == letter for name, letter in (("side", "L"), ("uplo", "L"), ("diag", "U")))
+    a, b, *scale = x.operands
+    return make(ops.TriangularSolve(transpose, *flags), a, b * scale[0] if scale else b)
+
+
+def _lu(x: Instruction, config: str) -> Instruction:
+    factors, pivots, first_zero = linear_algebra.lu(*x.operands)
+    return make(ops.Tuple(), factors, pivots + 1, first_zero)  # LAPACK counts from one.
+
+
+def _permutation(x: Instruction, config: str) -> Instruction:
+    return linear_algebra.pivots_to_permutation(x.operands[0], x.array.dims[-1])
+
+
+TARGETS: dict[str, Expansion] = {
+    r"Sharding|SPMD(FullToShard|ShardToFull)Shape|xla\.sdy\.\w+|LayoutConstraint": _unchanged,
+    r"annotate_device_placement|MoveToHost|MoveToDevice": _unchanged,
+    r"AllocateBuffer": _allocate,
+    r"TopK": _top_k,
+    r"(lapack_[sdcz]|cusolver_)potrf_ffi": _cholesky,
+    r"lapack_[sdcz]trsm_ffi": _triangular_solve,
+    r"(lapack_[sdcz]|cusolver_)getrf_ffi": _lu,
+    r"cu_lu_pivots_to_permutation": _permutation,
+}
+
+
+def _expansion(op: ops.CustomCall) -> Expansion | None:
+    return next((expand for pattern, expand in TARGETS.items() if re.fullmatch(pattern, op.target)), None)
+
+
+def refuse_unknown_targets(module: Module) -> None:
+    calls = [(x, x.op) for x in module.instructions() if isinstance(x.op, ops.CustomCall)]
+    if unknown := [f"{op.target!r} in {x.where}" for x, op in calls if _expansion(op) is None]:
+        is_optimised = any(op.target.startswith("__") for _, op in calls)
+        advice = "; use the module from before optimization" * is_optimised
+        raise UnsupportedError(f"unsupported custom-call targets: {', '.join(unknown)}{advice}")
+
+
+def expand_custom_call(x: Instruction) -> Instruction | None:
+    if not isinstance(x.op, ops.CustomCall) or (expansion := _expansion(x.op)) is None:
+        return None
+    try:
+        expanded = expansion(x, x.op.config)
+        if expanded.shape != x.shape:
+            raise ShapeError(f"it gives {expanded.shape}, not {x.shape}")
+    except (ShapeError, TypeError, ValueError, LookupError, AssertionError) as error:
+        operands = [y.shape for y in x.operands]
+        raise ShapeError(f"{x.where}: {x.op.target} does not take {operands}: {error}") from None
+    return expanded
