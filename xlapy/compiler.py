@@ -12,13 +12,13 @@ from functools import cache as once
 from typing import TYPE_CHECKING, Any
 
 from xlapy.errors import ArgumentError
-from xlapy.hlo.element_type import BY_NUMPY
-from xlapy.hlo.shape import Shape
 from xlapy.options import Options
+from xlapy.program import Program
 from xlapy.runtime import cache
-from xlapy.runtime.array import Array, as_numpy, form_of
+from xlapy.runtime.array import Array, as_numpy, put
 from xlapy.runtime.backends import get_backend
-from xlapy.runtime.executable import Executable
+from xlapy.runtime.dynamic import DynamicExecutable
+from xlapy.runtime.executable import Executable, Runner
 
 if TYPE_CHECKING:
     from xlapy.hlo.graph import Module
@@ -55,7 +55,7 @@ def compile(  # noqa: A001
         return Lowering(parse(source) if isinstance(source, str) else source, device, options)
 
     if chosen.name == "interpreter":
-        return lowering().interpret()
+        return _executable(chosen.name, *lowering().interpret(), lambda: (lowering().module, []))
     key = cache.key("program", chosen.name, chosen.target(), device, options, str(source))
     entry = None if options.holds_code else cache.load(key)
     if entry is None:
@@ -65,7 +65,12 @@ def compile(  # noqa: A001
         entry = program, chosen.link(program, build_kernels(chosen.prepare(program), chosen))
         if not options.holds_code:
             cache.store(key, entry)
-    return Executable(chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised)
+    return _executable(chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised)
+
+
+def _executable(backend: str, program: Program, runner: Runner, optimise: Any) -> Executable:
+    kind = Executable if program.visible is program.signature else DynamicExecutable
+    return kind(backend, program, runner, optimise)
 
 
 def _snapshot(module: Any) -> Module:
@@ -81,6 +86,4 @@ def _snapshot(module: Any) -> Module:
 
 def device_put(array: Any, backend: str | None = None) -> Array:
     """A copy of an array in a backend's memory, which calls can then use without another."""
-    memory, values = get_backend(backend).memory(), as_numpy(array, "the value")
-    form = form_of(Shape(BY_NUMPY[values.dtype], values.shape), memory)
-    return Array(form, memory.holding(form.encode(values)))
+    return put(as_numpy(array, "the value"), get_backend(backend).memory())

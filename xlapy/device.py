@@ -28,6 +28,7 @@ class DeviceDescription:
     warp_size: int = 32
     vector_bytes: int = 16  # The widest access.
     instruction_lanes: int = 1  # How many f32 lanes one arithmetic instruction covers.
+    vector_registers: int = 255
 
     @property
     def is_gpu(self) -> bool:
@@ -38,7 +39,7 @@ H100 = DeviceDescription("H100", "sm_90a", 132, 1.755e9, 3.0e12, 5.5e12, 50 << 2
 A100 = DeviceDescription("A100", "sm_80", 108, 1.41e9, 1.8e12, 4e12, 40 << 20, 1.5e-6, 0.5e-6, 64)
 
 
-def describe_cpu(cores: int, vector_bytes: int) -> DeviceDescription:
+def describe_cpu(cores: int, vector_bytes: int, vector_registers: int) -> DeviceDescription:
     return DeviceDescription(
         name="CPU",
         architecture="cpu",
@@ -49,9 +50,10 @@ def describe_cpu(cores: int, vector_bytes: int) -> DeviceDescription:
         l2_size=cores << 20,
         launch_cost=0.1e-6,
         memory_latency=0,
-        instructions_per_clock=2,
+        instructions_per_clock=3,
         threads_per_processor=1,
         warp_size=1,
         vector_bytes=vector_bytes,
         instruction_lanes=vector_bytes // 4,
+        vector_registers=vector_registers,
     )

@@ -14,7 +14,6 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision
 from xlapy.passes.pipeline import Pipeline
 from xlapy.program import Program, SequentialThunk
-from xlapy.runtime.executable import Executable
 from xlapy.runtime.interpreter import InterpreterRunner
 
 
@@ -24,18 +23,17 @@ class Lowering:
         self.planner = Planner(device, options)
         self.pipeline = Pipeline(self.planner)
         expand_meaningless_ops(module)
-        self.module, self.signature = module, lower_signature(module, options)
+        self.module, self.signature, self.visible = module, *lower_signature(module, options)
 
     @cached_property
     def optimised(self) -> tuple[Module, list[Decision]]:
         return self.pipeline.run(self.module), self.pipeline.decisions
 
     def program(self) -> Program:
-        return emit_program(self.optimised[0], self.signature, self.planner)
+        return emit_program(self.optimised[0], self.signature, self.visible, self.planner)
 
-    def interpret(self) -> Executable:
+    def interpret(self) -> tuple[Program, InterpreterRunner]:
         """The oracle runs the module as it is, save for ops that have no meaning of their own."""
         _, results, slices = allocate_arrays(self.module)
-        program = Program(self.signature, SequentialThunk(()), b"", 0, tuple(slices[b].allocation for b in results))
-        runner = InterpreterRunner(program, self.module)
-        return Executable("interpreter", program, runner, lambda: (self.module, []))
+        program = Program(self.signature, self.visible, SequentialThunk(()), b"", 0, tuple(slices[b].allocation for b in results))
+        return program, InterpreterRunner(program, self.module)

@@ -155,6 +155,7 @@ class Signature:
 @dataclass(frozen=True)
 class Program:
     signature: Signature
+    visible: Signature  # What callers see. It differs only if shapes are dynamic.
     thunk: SequentialThunk
     constants: bytes = field(repr=False)
     temporary_bytes: int

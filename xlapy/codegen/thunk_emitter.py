@@ -51,7 +51,7 @@ def allocate_arrays(module: Module) -> tuple[list[Buffer], list[Buffer], dict[Bu
     return arguments, results, {buffer: Slice(number, 0, buffer.size) for number, buffer in numbered}
 
 
-def emit_program(module: Module, signature: Signature, planner: Planner) -> Program:
+def emit_program(module: Module, signature: Signature, visible: Signature, planner: Planner) -> Program:
     arguments, results, slices = allocate_arrays(module)
     constants, blob = dict[bytes, Buffer](), bytearray()
     steps = assign_buffers(module.entry, arguments, results, constants)
@@ -61,7 +61,7 @@ def emit_program(module: Module, signature: Signature, planner: Planner) -> Prog
     offsets, arena = place({b: life for b, life in lifetimes(steps).items() if b not in slices})
     slices |= {buffer: Slice(TEMPORARIES, offset, buffer.size) for buffer, offset in offsets.items()}
     thunk = _ThunkEmitter(module, planner, slices).sequence(steps)
-    return Program(signature, thunk, bytes(blob), arena, tuple(slices[b].allocation for b in results))
+    return Program(signature, visible, thunk, bytes(blob), arena, tuple(slices[b].allocation for b in results))
 
 
 class _ThunkEmitter:

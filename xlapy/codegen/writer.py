@@ -25,8 +25,7 @@ from dataclasses import dataclass, field
 
 from xlapy.codegen import language
 from xlapy.indexing import Expression, Variable
-from xlapy.indexing.expression import variables_of
-from xlapy.passes.fusion.reads import Step
+from xlapy.passes.fusion.reads import Step, innermost_step
 
 _OWN_WORDS = "cuda block thread task first last row lane warp level"
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(language), *_OWN_WORDS.split()])
@@ -87,8 +86,8 @@ class Writer:
         return name
 
     def scope_of(self, expressions: Iterable[Expression]) -> Scope:
-        loops = (self.loops[v] for v in variables_of(expressions) if isinstance(v, Step))
-        return max(loops, key=lambda scope: scope.depth, default=self.top)
+        step = innermost_step(expressions)
+        return self.loops[step] if step else self.top
 
     @contextmanager
     def loop(self, step: Expression, parent: Scope) -> Iterator[Scope]:

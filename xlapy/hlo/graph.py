@@ -204,7 +204,7 @@ class Computation:
 
     @property
     def callees(self) -> list[Computation]:
-        return list(dict.fromkeys(c for x in self.graph for c in x.op.computations))
+        return list(dict.fromkeys(c for x in self.instructions() for c in x.op.computations))
 
     @property
     def is_pointwise(self) -> bool:
@@ -251,8 +251,9 @@ class Module:
         calls.add_node(self.entry)
         while pending:
             caller = pending.pop()
-            pending += [callee for callee in caller.callees if callee not in calls]
-            calls.add_edges_from((caller, callee) for callee in caller.callees)
+            callees = caller.callees
+            pending += [callee for callee in callees if callee not in calls]
+            calls.add_edges_from((caller, callee) for callee in callees)
         return list(nx.dfs_postorder_nodes(calls, self.entry))
 
     def instructions(self) -> list[Instruction]:

@@ -125,25 +125,37 @@ def drop_inner_mod(expression: Expression) -> Expression | None:
     return None
 
 
-def recombine_digits(expression: Expression) -> Expression | None:
-    """`(x floordiv m) * m + x mod m = x`, also when the quotient is itself taken mod `n`."""
-    if not isinstance(expression, Sum):
+def _without_quotient(x: Expression, low: Mod, k: int) -> Expression | None:
+    """`x` with `low * k` and the matching multiple of its quotient replaced by the dividend."""
+    # The quotient is simplified first, or it would not match its twin in the sum.
+    quotient = simplify(low.dividend // low.divisor)
+    rest = x - (quotient * low.divisor + low) * k
+    # Unless the quotient cancels, this would only spell the remainder another way.
+    if any(atom.divisions for atom in dict(quotient.terms).keys() & dict(rest.terms)):
         return None
-    remainders = [(atom, k) for atom, k in expression.terms if isinstance(atom, Mod)]
-    for low, k in remainders:
-        x, m = low.dividend, low.divisor
-        # The quotient is simplified first, or it would not match its twin in the sum.
-        quotient = simplify(x // m)
-        merges = [(quotient, x)]
-        for high, factor in remainders:
-            if factor == k * m and m > 0 and high.divisor > 0:
-                merges.append((simplify(quotient % high.divisor), x % (m * high.divisor)))
-        for upper, whole in merges:
-            # Unless the upper digit cancels, this would only spell the remainder another way.
-            rest = expression - (upper * m + low) * k
-            cancels = not any(atom.divisions for atom in dict(upper.terms).keys() & dict(rest.terms))
-            if cancels and (rest + whole * k).divisions < expression.divisions:
-                return rest + whole * k
+    whole = rest + low.dividend * k
+    return whole if whole.divisions < x.divisions else None
+
+
+def recombine_quotient_and_remainder(expression: Expression) -> Expression | None:
+    """`(x floordiv m) * m + x mod m = x`."""
+    for low, k in expression.terms if isinstance(expression, Sum) else ():
+        if isinstance(low, Mod) and (whole := _without_quotient(expression, low, k)):
+            return whole
+    return None
+
+
+def recombine_digits(expression: Expression) -> Expression | None:
+    """`((x floordiv m) mod n) * m + x mod m = x mod (m * n)`."""
+    remainders = [(a, k) for a, k in expression.terms if isinstance(a, Mod) and a.divisor > 0]
+    for (low, k), (high, factor) in itertools.permutations(remainders, 2):
+        if factor == k * low.divisor:
+            both = simplify(high.dividend * low.divisor + low)
+            if low in dict(both.terms):
+                continue
+            whole = simplify(both % (low.divisor * high.divisor))
+            if whole.divisions < high.divisions + low.divisions:
+                return expression + (whole - high * low.divisor - low) * k
     return None
 
 
@@ -166,6 +178,7 @@ RULES: tuple[Rule, ...] = (
     divide_before_mod,
     merge_quotients,
     drop_inner_mod,
+    recombine_quotient_and_remainder,
     recombine_digits,
     subtracted_quotient_becomes_mod,
 )

@@ -1,9 +1,9 @@
 """Leaves one spelling for each kind of structure, so that later passes handle only that.
 
 Every result of a variadic op is taken by a `get-tuple-element`, and a conditional is steered by
-a valid branch number. Barriers and tokens only constrain side effects, of which there are none.
+a valid branch number.
 
-XLA counterpart: ConditionalCanonicalizer and OptimizationBarrierExpander.
+XLA counterpart: ConditionalCanonicalizer.
 """
 
 from xlapy.hlo import builder, ops

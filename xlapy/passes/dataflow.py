@@ -36,7 +36,7 @@ class Dataflow:
 
     def _values(self, x: Instruction) -> list[Value]:
         match x.op:
-            case ops.Tuple() | ops.Reshape() | ops.Bitcast():
+            case ops.Tuple() | ops.Reshape() | ops.Bitcast() | ops.OptimizationBarrier():
                 return self.operands(x)
             case ops.GetTupleElement(index):
                 part = leaf_range(x.operands[0].shape, (index,))

@@ -15,24 +15,30 @@ from xlapy.hlo.graph import Computation, Module
 from xlapy.hlo.ops.base import inverse
 from xlapy.hlo.shape import AnyShape, Shape, leaves, with_leaves
 from xlapy.options import Options
+from xlapy.passes.dynamic.padder import is_dynamic, pad_dynamic_shapes
 from xlapy.program import Signature
 
 
-def lower_signature(module: Module, options: Options) -> Signature:
-    """Changes the module, and returns the signature that callers see."""
-    entry = module.entry
+def lower_signature(module: Module, options: Options) -> tuple[Signature, Signature]:
+    """Changes the module. Returns the signature of its arrays, and the one that callers see."""
+    entry, names = module.entry, tuple(x.name for x in module.entry.parameters)
+    if is_dynamic(module):
+        bounded = pad_dynamic_shapes(module)
+        visible = Signature(tuple(x.shape for x in entry.parameters), bounded, names)
+        return lower_signature(module, Options())[0], visible
     declared = module.entry_layout or (*(x.shape for x in entry.parameters), entry.root.shape)
     *parameters, result = (_visible(shape, options) for shape in declared)
     module.entry_layout = None
     if any(leaf.layout for shape in (*parameters, result) for leaf in leaves(shape)):
         module.entry = _in_memory_order(entry, parameters, result)
-    return Signature(tuple(parameters), result, tuple(x.name for x in entry.parameters))
+    signature = Signature(tuple(parameters), result, names)
+    return signature, signature
 
 
 def _visible(shape: AnyShape, options: Options) -> AnyShape:
     def keep_layout(leaf: Shape) -> Shape:
         is_kept = options.entry_layouts and leaf.major_to_minor != tuple(range(leaf.rank))
-        return leaf if is_kept and not leaf.dynamic else replace(leaf, layout=None)
+        return leaf if is_kept else replace(leaf, layout=None)
 
     return with_leaves(shape, map(keep_layout, leaves(shape)))
 

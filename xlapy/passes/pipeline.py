@@ -24,6 +24,7 @@ from xlapy.passes.expanders import expand
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
+from xlapy.passes.pack_dots import pack_dot
 from xlapy.passes.rewrite import rewrite
 from xlapy.passes.split_reductions import split_reduction
 from xlapy.passes.zero_sized import remove_empty_work
@@ -66,12 +67,15 @@ class Pipeline:
             "cse": eliminate_common_subexpressions,
         }
         split = partial(split_reduction, device=planner.device)
+        pack = partial(pack_dot, device=planner.device)
         self.passes = [
             Pass("inline_calls", inline_calls, optional=False),
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
+            *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=[pack])))] * (not planner.device.is_gpu),
+            Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False),
             Pass("dce", _everywhere(eliminate_dead_code), optional=False),
             Pass("contract_multiply_add", _in_kernels(contract_multiply_add)),

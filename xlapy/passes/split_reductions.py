@@ -21,6 +21,8 @@ from xlapy.passes.fusion.accesses import geometry
 from xlapy.passes.fusion.plans import ceil_div
 from xlapy.passes.fusion.reads import as_scan
 
+CACHED_LENGTH = 512
+
 
 def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | None:
     if isinstance(x.op, ops.Reduce) and x.op.axes:
@@ -29,10 +31,14 @@ def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | 
         kept_minor = math.prod(dims[max(x.op.axes) + 1 :])
         parts = _parts(x, dims[axis], kept_minor, device)
         return _split_reduce(x, x.op, axis, parts) if parts > 1 else None
-    if isinstance(x.op, ops.Dot) and len(x.op.lhs_contracting) == 1 and device.is_gpu:
+    if isinstance(x.op, ops.Dot) and len(x.op.lhs_contracting) == 1:
         lhs, rhs = (y.array for y in x.operands)
         kept_minor = math.prod(rhs.dims[x.op.rhs_contracting[0] + 1 :])
-        parts = _parts(x, lhs.dims[x.op.lhs_contracting[0]], kept_minor, device)
+        length = lhs.dims[x.op.lhs_contracting[0]]
+        parts = _parts(x, length, kept_minor, device) if device.is_gpu else 1
+        # A CPU wants a part of both operands to stay in its cache, if the partial sums are few.
+        if not device.is_gpu and length > 8 * CACHED_LENGTH and x.array.size * length // CACHED_LENGTH < lhs.size + rhs.size:
+            parts = _equal_parts(length, length // CACHED_LENGTH)
         return _split_dot(x, x.op, parts) if parts > 1 else None
     if scan := as_scan(x):
         return _split_scan(x, *scan, device)

@@ -124,6 +124,11 @@ def as_numpy(value: Any, what: str) -> npt.NDArray[Any]:
     return array
 
 
+def put(values: npt.NDArray[Any], memory: type[Block]) -> Array:
+    form = form_of(Shape(BY_NUMPY[values.dtype], values.shape), memory)
+    return Array(form, memory.holding(form.encode(values)))
+
+
 class Array:
     """A result, or what `device_put` returns. It never changes, unless it is donated."""
 

@@ -83,9 +83,12 @@ class Executable:
         return self._optimise()  # The passes are deterministic, so the cache need not hold this.
 
     def __call__(self, *arguments: Any) -> Any:
-        forms, result = self._forms, self.program.signature.result
-        if self._takes_tuples or len(arguments) != len(forms):
+        if self._takes_tuples or len(arguments) != len(self._forms):
             arguments = tuple(self._flatten(arguments))
+        return self._run(arguments)
+
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
+        forms, result = self._forms, self.program.signature.result
         blocks = [
             x._block if type(x) is Array and x._live is form else self._convert(x, form, position)
             for position, (x, form) in enumerate(zip(arguments, forms))  # noqa: B905
@@ -103,7 +106,7 @@ class Executable:
         return arrays[0] if type(result) is Shape else unflatten(result, iter(arrays))
 
     def _flatten(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
-        parameters = self.program.signature.parameters
+        parameters = self.program.visible.parameters
         if len(arguments) != len(parameters):
             wanted = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
             listed = repr(TupleShape(parameters[:8]))[:-1] + ", ..." * (len(parameters) > 8) + ")"
@@ -121,10 +124,10 @@ class Executable:
             raise ArgumentError(f"{self._describe(number)} needs a tuple like {shape}")
 
     def _describe(self, number: int) -> str:
-        return f"argument {number} ({self.program.signature.names[number]})"
+        return f"argument {number} ({self.program.visible.names[number]})"
 
     def _name_of(self, position: int) -> str:
-        parameters = self.program.signature.parameters
+        parameters = self.program.visible.parameters
         return self._describe([n for n, shape in enumerate(parameters) for _ in leaves(shape)][position])
 
     def _convert(self, x: Any, form: Form, position: int) -> Block:
@@ -157,9 +160,9 @@ class Executable:
                 blocks[place] = block.copy(self._forms[place].size)
 
     def __repr__(self) -> str:
-        signature = self.program.signature
+        signature = self.program.visible
         types = f"{TupleShape(signature.parameters)} -> {signature.result}"
-        return f"<Executable {types}: {len(self.kernels)} kernels on {self.backend}>"
+        return f"<Executable {types}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)} on {self.backend}>"
 
 
 def _python_number(x: float, shape: Shape) -> Any:

@@ -23,7 +23,7 @@ I8, I32, I64 = map(ir.IntType, (8, 32, 64))
 ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, I64.as_pointer()])
 PARALLEL = ir.FunctionType(ir.VoidType(), [ENTRY.as_pointer(), I64.as_pointer(), I64, I64])
 
-SECONDS_PER_CHUNK = 2e-6  # Less than this does not pay for moving its data to another core.
+SECONDS_PER_CHUNK = 5e-6  # Less than this does not pay for moving its data to another core.
 CHUNKS_PER_CORE = 8
 
 

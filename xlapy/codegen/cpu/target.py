@@ -26,7 +26,8 @@ def cores() -> int:
 
 
 def describe(target: str) -> DeviceDescription:
-    return describe_cpu(cores(), 64 if "+avx512f" in target else 32 if "+avx" in target else 16)
+    vector_bytes = 64 if "+avx512f" in target else 32 if "+avx" in target else 16
+    return describe_cpu(cores(), vector_bytes, 16 if "x86" in target and vector_bytes < 64 else 32)
 
 
 def target_machine(target: str, effort: int = 3) -> Any:

@@ -79,7 +79,7 @@ def _best(keys: Instruction, k: int) -> Instruction:
     """The positions of the `k` largest keys of each row. Of equal keys the earlier is better."""
     rows, length = keys.array.dims
     size = 2 ** round(math.log2(length / k) / 2)
-    if size < 16:
+    if size < 8:
         return _best_of_all(keys, builder.iota(keys, keys.array.dims, 1), k)
     # Padding has the worst key and comes last, so it loses every tie.
     padded = builder.pad_axis(keys, 1, 0, -length % size, keys.array.dtype.limits[0])

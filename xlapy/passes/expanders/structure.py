@@ -1,4 +1,4 @@
-"""Expands ops that only arrange other work: barriers, bitcasts, maps, scans and pooling gradients."""
+"""Expands ops that only arrange other work: bitcasts, maps, scans and pooling gradients."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ def drop_layouts(module: Module) -> None:
 
 def expand_structure(x: Instruction) -> Instruction | None:
     match x.op:
-        case ops.OptimizationBarrier() | ops.AddDependency():
-            return x.operands[0]  # They order side effects, and no supported op has any.
+        case ops.AddDependency():
+            return x.operands[0]  # It orders side effects, and no supported op has any.
         case ops.AfterAll():
             return make(ops.Convert(TOKEN), x.parent.add(ops.Constant.of(False)))
         case ops.Bitcast() if x.op != _alias(x.operands[0].array, x.array) or _keeps_width(x):
             first, middle, last = x.op.steps
             stored = builder.transpose(x.operands[0], first.permutation)
             return builder.transpose(reinterpret(stored, x.array.with_dims(middle.dims)), last.permutation)
-        case ops.BitcastConvert() if not _keeps_width(x):
+        case ops.BitcastConvert() if x.shape == x.operands[0].shape or not _keeps_width(x):
             return reinterpret(x.operands[0], x.array)
         case ops.Concatenate(axis) if len(x.operands) > MAX_CONCATENATED:
             groups = (x.operands[n : n + MAX_CONCATENATED] for n in range(0, len(x.operands), MAX_CONCATENATED))

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
+from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
-from xlapy.hlo.shape import Dims
+from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
 from xlapy.passes.fusion import cost_model
 from xlapy.passes.fusion.accesses import NoPlanError, geometry, trace_accesses, updater
@@ -30,10 +32,12 @@ from xlapy.passes.fusion.plans import (
 )
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import Region
-from xlapy.passes.fusion.work import KernelWork, count_work
+from xlapy.passes.fusion.work import KernelWork, count_work, unreshaped
 from xlapy.program import MAX_ARGUMENTS
 
 MAX_PIECES = 4
+PATCH_ROWS = 4
+VECTORS_AT_ONCE = 4  # On a CPU: independent work hides the latency of each instruction.
 MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.
 
 
@@ -48,17 +52,48 @@ def power_of_two(at_least: float) -> int:
     return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
 
 
-@dataclass(frozen=True)
+def patch_width(dtype: ElementType, device: DeviceDescription) -> int:
+    """How wide a CPU's patch of sums is, so that `PATCH_ROWS` of them fill half its registers."""
+    return device.vector_registers // 8 * device.vector_bytes * 8 // max(32, dtype.bits)
+
+
+# Equal plans are made one object, which then keeps the expressions that it derives.
+_shared = lru_cache(maxsize=1 << 10)(lambda plan: plan)
+
+
 class Planner:
-    device: DeviceDescription
-    options: Options
+    def __init__(self, device: DeviceDescription, options: Options) -> None:
+        self.device, self.options = device, options
+        self._outcomes: dict[Hashable, Estimate | str] = {}
+        self._kinds: dict[Hashable, int] = {}
+        self._kind_of: dict[Instruction, int] = {}
 
     def plan(self, region: Region) -> Estimate:
         """Raises `NoPlanError` if no schedule can run the region."""
+        structure = self._structure(region)
+        if structure not in self._outcomes:
+            try:
+                self._outcomes[structure] = self._cheapest(region)
+            except NoPlanError as error:
+                self._outcomes[structure] = str(error)
+        if isinstance(outcome := self._outcomes[structure], str):
+            raise NoPlanError(outcome)
+        return outcome
+
+    def _structure(self, region: Region) -> Hashable:
+        """Equal for regions that differ only in their names, as the layers of a model do."""
+        place = {x: n for n, x in enumerate((*region.inputs, *region.ordered))}
+        for x in region.members.difference(self._kind_of):
+            self._kind_of[x] = self._kinds.setdefault((x.op, *(y.shape for y in x.operands)), len(self._kinds))
+        members = [(self._kind_of[x], *map(place.get, x.operands)) for x in region.ordered]
+        aliases = [place.get(unreshaped(x)) for x in region.inputs]
+        return *members, tuple(aliases), tuple(map(place.get, region.outputs))
+
+    def _cheapest(self, region: Region) -> Estimate:
         if len(region.inputs) + len(region.outputs) > MAX_ARGUMENTS:
             raise NoPlanError(f"the kernel would take more than {MAX_ARGUMENTS} buffers")
         estimates, reason = [], ""
-        for plan in dict.fromkeys(self.candidates(region)):
+        for plan in dict.fromkeys(map(_shared, self.candidates(region))):
             try:
                 estimates.append(self.price(region, plan))
             except NoPlanError as error:
@@ -89,7 +124,10 @@ class Planner:
             if isinstance(x.op, ops.Concatenate) and x.array.size == math.prod(dims):
                 if len({y.shape for y in x.operands}) == 1 and len(x.operands) <= MAX_PIECES:
                     yield from self.loop_plans(x.array.dims, width, x.op.axis, len(x.operands))
-        if any(isinstance(x.op, ops.Transpose | ops.Contraction) for x in region.members):
+        for x in sweeping:
+            if isinstance(x.op, ops.Contraction) and x.array.size == math.prod(dims):
+                yield from self.product_plans(x.array)
+        if any(isinstance(x.op, ops.Transpose) for x in region.members):
             yield from self.transpose_plans(dims, width)
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
             yield TransposePlan(dims, len(dims) - 2, 1, threads=1, repeats=1, width=width)
@@ -97,7 +135,7 @@ class Planner:
     def vector_width(self, region: Region) -> int:
         """How many elements fill a vector, in the type that most of the traffic has."""
         if not self.device.is_gpu:
-            return self.device.instruction_lanes
+            return VECTORS_AT_ONCE * self.device.instruction_lanes
         traffic: Counter[int] = Counter()
         for x in (*region.inputs, *region.outputs):
             traffic[max(x.array.dtype.bits, 8)] += x.array.nbytes
@@ -124,21 +162,33 @@ class Planner:
             threads = self.block_size(size, lanes)
             yield LoopPlan(dims, axis, pieces, threads=threads, repeats=repeats, width=lanes)
 
+    def patch_plan(self, dims: Dims, axis: int, rows: int, lanes: int, threads: int) -> TransposePlan:
+        rows, lanes = min(rows, power_of_two(dims[axis])), min(lanes, power_of_two(dims[-1]))
+        down, along = power_of_two(dims[axis] / rows), power_of_two(dims[-1] / lanes)
+        threads = min(threads, max(32, down * along)) if self.device.is_gpu else 1
+        across = max(min(threads, 8, along), threads // down)
+        return TransposePlan(dims, axis, across, threads=threads, repeats=rows, width=lanes)
+
     def transpose_plans(self, dims: Dims, width: int) -> Iterator[Plan]:
+        side = min(self.device.instruction_lanes, 8)
         for axis in (axis for axis, size in enumerate(dims[:-1]) if size > 1):
-            for side in (8, 4, 2) if self.device.is_gpu else (width, 4):
-                rows = min(side, power_of_two(dims[axis]))
-                lanes = min(side if self.device.is_gpu else width, power_of_two(dims[-1]))
-                threads = self.block_size(dims[axis] * dims[-1], rows * lanes)
-                across = max(min(threads, 8, power_of_two(dims[-1] / lanes)), threads // power_of_two(dims[axis] / rows))
-                yield TransposePlan(dims, axis, across, threads=threads, repeats=rows, width=lanes)
+            rows, lanes = (4, min(width, 8)) if self.device.is_gpu else (side, side)
+            yield self.patch_plan(dims, axis, rows, lanes, 256)
+
+    def product_plans(self, result: Shape) -> Iterator[Plan]:
+        dims = result.dims
+        for axis in (axis for axis, size in enumerate(dims[:-1]) if size > 1):
+            if self.device.is_gpu:
+                yield from (self.patch_plan(dims, axis, side, side, 128) for side in (8, 4, 2))
+            else:
+                plan = self.patch_plan(dims, axis, PATCH_ROWS, patch_width(result.dtype, self.device), 1)
+                yield replace(plan, down_first=True)
 
     def row_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
         results, length = geometry(x)
         if not self.device.is_gpu:
             lanes = min(width, power_of_two(length))
-            repeats = min(4, ceil_div(length, lanes))
-            yield RowPlan(results, length, 1, threads=1, repeats=repeats, width=lanes)
+            yield RowPlan(results, length, 1, threads=1, repeats=1, width=lanes)
             return
         lanes = math.gcd(width, *swept_dims(x)[-1:], length)
         for held in 16, lanes:
@@ -154,7 +204,7 @@ class Planner:
         if results == 1:
             return
         if not self.device.is_gpu:
-            for lanes in self.widths(result_shape(x).dims, 4 * width):
+            for lanes in self.widths(result_shape(x).dims, 2 * width):
                 yield ColumnPlan(results, length, 1, threads=1, repeats=1, width=lanes)
             return
         lanes = self.widths(result_shape(x).dims, min(width, 8))[-1]
@@ -166,12 +216,12 @@ class Planner:
     def scan_plan(self, dims: Dims, axis: int, backwards: bool, width: int) -> Plan:
         lines, team = math.prod(dims) // dims[axis], 1
         if math.prod(dims[axis + 1 :]) > 1:
-            lanes = self.widths(dims, width if self.device.is_gpu else 4 * width)[-1]
+            lanes = self.widths(dims, width)[-1]
         elif self.device.is_gpu:
             lanes = math.gcd(8, dims[axis]) if lines > 1 else 8
             team = min(self.device.warp_size, power_of_two(dims[axis] / lanes))
         else:
-            lanes = min(width, power_of_two(dims[axis]))
+            lanes = min(self.device.instruction_lanes, power_of_two(dims[axis]))
         threads = self.block_size(lines * team, 1)
         return ScanPlan(dims, axis, backwards, team, threads=threads, repeats=1, width=lanes)
 

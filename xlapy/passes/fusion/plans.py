@@ -13,9 +13,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar
 
+from xlapy.hlo.ops.base import inverse
 from xlapy.hlo.shape import Dims
 from xlapy.indexing import Expression, Index, Variable, simplify, variable, within
 from xlapy.passes.fusion.reads import Guard, Lane, Step, guard, locate, simplified, unflatten
@@ -92,7 +93,7 @@ class LoopPlan(ParallelPlan):
     def blocks(self) -> int:
         return ceil_div(math.prod(self.piece), self.threads * self.repeats * self.width)
 
-    @property
+    @cached_property
     def offset(self) -> Expression:
         vector = (self.block * self.repeats + self.row) * self.threads + self.thread
         return simplify(vector * self.width + self.lane)
@@ -120,6 +121,7 @@ class TransposePlan(ParallelPlan):
 
     axis: int
     across: int  # How many threads of a block lie side by side along the last axis.
+    down_first: bool = False  # Whether consecutive blocks follow `axis`, and not the last axis.
 
     schedule = "transpose"
 
@@ -135,7 +137,9 @@ class TransposePlan(ParallelPlan):
 
     @cached_property
     def positions(self) -> list[Index]:
-        index, down = list(unflatten(self.block, self.grid)), self.threads // self.across
+        order = sorted(range(len(self.dims)), key=lambda axis: self.down_first and axis == self.axis)
+        counters = unflatten(self.block, tuple(self.grid[axis] for axis in order))
+        index, down = [counters[n] for n in inverse(order)], self.threads // self.across
         patch = index[self.axis] * down + self.thread // self.across
         index[self.axis] = patch * self.repeats + self.row
         index[-1] = (index[-1] * self.across + self.thread % self.across) * self.width + self.lane
@@ -250,7 +254,7 @@ class TeamPlan(Plan):
         """How far apart the numbers of a team's threads are."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def member(self) -> Expression:
         return simplify(self.thread // self.member_stride % self.team)
 
@@ -275,6 +279,7 @@ class TeamPlan(Plan):
     def step(self, sweep: int) -> Step:
         return Step(f"step{sweep}", self.steps)
 
+    @lru_cache(maxsize=1 << 10)  # noqa: B019  (A plan is a small value.)
     def swept(self, sweep: int) -> Expression:
         """The position along the sweep of the elements that a thread holds."""
         position = (self.step(sweep) * self.repeats + self.row) * self.team + self.member

@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from xlapy.hlo import ops
 from xlapy.hlo.builder import constant_value
@@ -52,9 +53,15 @@ class Lane(Variable):
 class Step(Variable):
     """The counter of a loop that each thread runs."""
 
-    def __init__(self, name: str, size: int, depth: int = 1) -> None:
+    def __init__(self, name: str, size: int, outer: Step | None = None) -> None:
         super().__init__(name, Interval(0, size - 1))
-        self.depth = depth
+        self.depth: int = outer.depth + 1 if outer else 1
+        self.trips: int = size * outer.trips if outer else size  # In all, counting outer loops.
+
+
+def innermost_step(expressions: Iterable[Expression]) -> Step | None:
+    steps = (v for v in variables_of(expressions) if isinstance(v, Step))
+    return max(steps, key=lambda step: step.depth, default=None)
 
 
 class Loaded(Variable):
@@ -97,6 +104,8 @@ FUSIBLE = (
 )
 SWEEPING = ops.Reduction, ops.Contraction  # Ops that read a whole range for each element.
 CHOOSING = ops.Concatenate, ops.Pad, ops.DynamicUpdateSlice  # Ops that take one of their reads.
+# The operands after these only give positions, which come in as runtime variables.
+_ARRAY_OPERANDS: dict[type, int] = {ops.Gather: 1, ops.DynamicSlice: 1, ops.DynamicUpdateSlice: 2}
 
 
 def result_shape(x: Instruction) -> Shape:
@@ -104,9 +113,14 @@ def result_shape(x: Instruction) -> Shape:
     return x.shape if isinstance(x.shape, Shape) else leaves(x.shape)[0]
 
 
+_MAPS: WeakKeyDictionary[Instruction, tuple[IndexingMap, ...]] = WeakKeyDictionary()
+
+
 def operand_maps(x: Instruction) -> tuple[IndexingMap, ...]:
-    op = x.op.map_computations(lambda _: None)  # type: ignore[arg-type,return-value]
-    return _simplified_maps(op, result_shape(x), *(operand.array for operand in x.operands))
+    if x not in _MAPS:
+        op = x.op.map_computations(lambda _: None)  # type: ignore[arg-type,return-value]
+        _MAPS[x] = _simplified_maps(op, result_shape(x), *(y.array for y in x.operands))
+    return _MAPS[x]
 
 
 @lru_cache(maxsize=1 << 12)
@@ -132,9 +146,11 @@ def as_scan(x: Instruction) -> tuple[int, bool] | None:
 
 def serial_sweep(x: Instruction, index: Index) -> Index:
     """A loop counter for each swept dimension, for a thread that sweeps alone."""
-    outer = max((v.depth for v in variables_of(index) if isinstance(v, Step)), default=0)
-    depths = enumerate(swept_dims(x), outer + 1)
-    return simplified(Step(f"k{depth}", size, depth) for depth, size in depths)
+    outer, steps = innermost_step(index), []
+    for size in swept_dims(x):
+        steps.append(Step(f"k{outer.depth if outer else 0}", size, outer))
+        outer = steps[-1] if size > 1 else outer
+    return simplified(steps)
 
 
 def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
@@ -151,11 +167,8 @@ def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
     bounds = [v.range for m in maps for v in m.runtime_variables]
     loaded = tuple(runtime_variable(x, *s, index, b) for s, b in zip(sources, bounds, strict=True))
     symbols = swept + simplified(variable for variable, _ in loaded)
-    found = [
-        Read(operand, *apply_map(m, index, symbols if m.symbols else ()))
-        for number, (operand, m) in enumerate(zip(x.operands, maps, strict=True))
-        if number < (min(number for number, _ in sources) if sources else len(maps))
-    ]
+    arrays = x.operands[: _ARRAY_OPERANDS.get(type(x.op))]
+    found = [Read(y, *apply_map(m, index, symbols if m.symbols else ())) for y, m in zip(arrays, maps, strict=False)]
     if isinstance(x.op, ops.DynamicUpdateSlice):
         found.reverse()
     if isinstance(x.op, CHOOSING):

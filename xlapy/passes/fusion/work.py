@@ -24,7 +24,7 @@ from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
-from xlapy.passes.fusion.reads import CHOOSING, SWEEPING, Lane, Step, locate, result_shape
+from xlapy.passes.fusion.reads import CHOOSING, SWEEPING, Lane, innermost_step, locate, result_shape
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
@@ -97,8 +97,7 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
     warp = np.sort(addresses[: device.warp_size, firsts] // LINE_BYTES, axis=0)
     lines = (np.count_nonzero(np.diff(warp, axis=0)) + len(firsts)) * ceil_div(threads, device.warp_size)
     # The innermost loop may come back to a sector while it is still in the first-level cache.
-    steps = [v for v in offset.variables if isinstance(v, Step)]
-    inner, visits = max(steps, key=lambda v: v.depth, default=None), [addresses]
+    inner, visits = innermost_step([offset]), [addresses]
     for point[inner] in range(1, min(inner.range.size, 8)) if inner else ():  # type: ignore[index]
         visits.append(np.broadcast_to(offset.evaluate(point), starts.shape) * bits // 8)
     touched = np.unique(np.concatenate([np.reshape(visit, -1) for visit in visits]))
@@ -110,9 +109,8 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
 @lru_cache(maxsize=1 << 14)
 def _extent(index: Index) -> tuple[int, int]:
     """How many lanes a value at `index` has, and in how many loop steps it is computed."""
-    variables = variables_of(index)
-    lanes, steps = ([v.range.size for v in variables if isinstance(v, kind)] for kind in (Lane, Step))
-    return math.prod(lanes), math.prod(steps)
+    lanes, step = (v.range.size for v in variables_of(index) if isinstance(v, Lane)), innermost_step(index)
+    return math.prod(lanes), step.trips if step else 1
 
 
 def _flops(x: Instruction) -> float:
@@ -129,6 +127,7 @@ def _flops(x: Instruction) -> float:
     return slowdown if isinstance(x.op, ops.Pointwise | ops.Contraction | ops.Iota) else 0
 
 
+@lru_cache(maxsize=1 << 14)
 def _footprint(index: Index, shape: Shape) -> int:
     """At most how many distinct elements an index reaches in the whole kernel."""
     box = math.prod(min(i.range.size, size) for i, size in zip(index, shape.dims, strict=True))
@@ -136,8 +135,8 @@ def _footprint(index: Index, shape: Shape) -> int:
     return min(box, math.prod(v.range.size for v in variables))
 
 
-def _unreshaped(x: Instruction) -> Instruction:
-    return _unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
+def unreshaped(x: Instruction) -> Instruction:
+    return unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
 
 
 def _touched(accesses: Accesses) -> list[tuple[Instruction, list[Index]]]:
@@ -179,8 +178,8 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         for index in indices:
             offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)
             seen = traffic(offset, shape.dtype.bits, plan.threads, device)
-            start = split_lanes(offset).start
-            flops += steps * seen.instructions * 2 + instructions((start,), 1 + 3 * start.divisions)
+            terms = split_lanes(offset).start.terms
+            flops += steps * seen.instructions + sum(instructions((a,), 1 + 3 * a.divisions) for a, _ in terms)
             cache_lines += steps * seen.lines
             block_bytes += steps * seen.sectors * SECTOR_BYTES
             waste = 1 / seen.efficiency if shape.nbytes > device.l2_size // 4 else 1
@@ -195,7 +194,7 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
     launches = 1
     if isinstance(plan, UpdatePlan) and (update := updater(accesses.region)):
         for number, target in enumerate(updated_operands(update)):
-            twins = [x for x in accesses.loads if _unreshaped(x) is _unreshaped(target)]
+            twins = [x for x in accesses.loads if unreshaped(x) is unreshaped(target)]
             if not accesses.may_overwrite(number, twins):  # It has to work on a copy.
                 launches, memory_bytes = launches + 1, memory_bytes + 2 * target.array.nbytes
     stages = sum(map(bool, accesses.stages))

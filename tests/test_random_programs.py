@@ -1,0 +1,85 @@
+"""Every pass and every backend against the interpreter, and the interpreter against XLA."""
+
+import pytest
+from hypothesis import given, note
+from hypothesis import strategies as st
+from programs import FAMILIES, programs
+from support import assert_same, check, on_compiled_backends, run, run_on_xla
+
+import xlapy
+from xlapy.device import A100, H100, describe_cpu
+from xlapy.hlo import interpreter
+from xlapy.hlo.element_type import F32, S32
+from xlapy.hlo.fingerprint import fingerprint
+from xlapy.hlo.verifier import verify
+from xlapy.passes.fusion.planner import Planner
+from xlapy.passes.pipeline import Pipeline
+
+
+@on_compiled_backends
+@pytest.mark.parametrize("family", FAMILIES)
+@given(data=st.data())
+def test_kernels_agree_with_the_interpreter(backend, family, data):
+    module, arguments = data.draw(programs(FAMILIES[family]))
+    note(str(module))
+    check(module, *arguments, backend=backend)
+
+
+@on_compiled_backends
+@given(programs(), st.randoms(use_true_random=False))
+def test_results_do_not_depend_on_the_cost_model(backend, program, random):
+    """A model that prices at random reaches the fusions and plans that a sane one never would."""
+    module, arguments = program
+    note(str(module))
+    salt = random.random()
+
+    def erratic(work, device):
+        is_bearable = work.flops < 20_000 and work.flops * work.blocks * work.threads < 1e8
+        return 1e-6 * (1 + hash((work, salt)) % 100 / 100) if is_bearable else work.flops
+
+    check(module, *arguments, backend=backend, cost_model=erratic)
+
+
+@pytest.mark.parametrize("device", [H100, A100, describe_cpu(8, 64, 32)], ids=lambda d: d.name)
+@given(programs())
+def test_each_pass_keeps_the_value_and_leaves_a_valid_module(device, program):
+    module, arguments = program
+    note(str(module))
+    expected = interpreter.evaluate(module.entry, *arguments)
+    for step in Pipeline(Planner(device, xlapy.Options())).passes:
+        note(f"after {step.name}")
+        step.run(module)
+        verify(module)
+        assert_same(interpreter.evaluate(module.entry, *arguments), expected)
+    assert all(x.op.opcode != "call" for x in module.instructions())
+
+
+@given(programs())
+def test_printing_then_parsing_gives_the_same_module(program):
+    module, _ = program
+    for original in module, xlapy.compile(module, "sim").module:
+        parsed = xlapy.parse(str(original))
+        assert str(parsed) == str(original)
+        assert fingerprint(parsed) == fingerprint(original)
+
+
+@given(programs())
+def test_xla_parses_the_optimised_module(program):
+    from jaxlib import _hlo
+
+    module = xlapy.compile(program[0], "sim").module
+    text = _hlo.hlo_module_from_text(str(module)).to_string()
+    assert text.count(" fusion(") == sum(x.op.opcode == "fusion" for x in module.instructions())
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [["gather", "binary"], ["convolution"], ["conditional", "loop"], ["pool", "dot", "pad", "sort"]],
+    ids=lambda kinds: kinds[0],
+)
+@given(data=st.data())
+def test_the_interpreter_agrees_with_xla(kinds, data):
+    module, arguments = data.draw(programs(kinds, st.sampled_from([F32, S32]), steps=2))
+    module.aliases = ()
+    note(str(module))
+    assert_same(run(module, *arguments, backend="interpreter"), run_on_xla(str(module), *arguments))

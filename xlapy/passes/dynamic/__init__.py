@@ -1,0 +1,1 @@
+"""Bounded dynamic shapes: an array is stored at its bound, and its true sizes travel beside it."""
