@@ -73,7 +73,8 @@ def assert_same(got, expected, tolerance=0.0):
         if b.dtype.kind in "biu":
             np.testing.assert_array_equal(a, b)
         else:
-            a, b = (x.astype(complex if b.dtype.kind == "c" else float) for x in (a, b))
+            with np.errstate(invalid="ignore"):  # A signalling NaN.
+                a, b = (x.astype(complex if b.dtype.kind == "c" else float) for x in (a, b))
             scale = np.abs(b[np.isfinite(b)]).max(initial=0)
             np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
 

@@ -114,7 +114,8 @@ def test_equal_layers_share_their_kernels():
         return x
 
     kernels = planned(layers, (64, 64)).kernels
-    assert (len(kernels), len(set(kernels))) == (8, 2)
+    assert len(kernels) == 8
+    assert len(set(kernels)) <= 3  # The sort, and tanh in and out of place.
 
 
 @on_compiled_backends

@@ -59,17 +59,17 @@ def test_how_a_file_is_saved_changes_nothing(respell):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("x = f32[4] parameter(0); y = f32[4] add(x)", "line 8.*takes 2 operands, not 1"),
-        ("x = f32[4] parameter(0); y = f32[4] and(x, x)", "line 8.*does not accept f32"),
-        ("x = f32[4] parameter(0); y = f32[4] negate(x), flavour=1", "line 8.*unknown attribute flavour"),
-        ("x = f32[4] parameter(0); y = f32[4] transpose(x), dimensions={a}", "line 8.*cannot read dimensions"),
-        ("x = (f32[4]) parameter(0); y = f32[4] negate(x)", "line 8.*arrays, not tuples"),
-        ("x = s8[] constant(300)", "line 7.*300 is out of range"),
-        ("x = f32[2,2] constant({{1, 2, 3}, {4}})", "line 7.*braces"),
-        ("x = f32[4]{1} parameter(0)", "line 7.*layout"),
-        ("x = f33[4] parameter(0)", "line 7.*unknown element type"),
-        ("x = f32[] parameter(0); y = f32[] parameter(0)", "line 8.*parameter 0 twice"),
-        ("x = f32[4] parameter(0); y = f32[] reduce(x, x), dimensions={0}, to_apply=add", "line 8.*initial value"),
+        ("x = f32[4] parameter(0); y = f32[4] add(x)", "line 9.*takes 2 operands, not 1"),
+        ("x = f32[4] parameter(0); y = f32[4] and(x, x)", "line 9.*does not accept f32"),
+        ("x = f32[4] parameter(0); y = f32[4] negate(x), flavour=1", "line 9.*unknown attribute flavour"),
+        ("x = f32[4] parameter(0); y = f32[4] transpose(x), dimensions={a}", "line 9.*cannot read dimensions"),
+        ("x = (f32[4]) parameter(0); y = f32[4] negate(x)", "line 9.*arrays, not tuples"),
+        ("x = s8[] constant(300)", "line 8.*300 is out of range"),
+        ("x = f32[2,2] constant({{1, 2, 3}, {4}})", "line 8.*braces"),
+        ("x = f32[4]{1} parameter(0)", "line 8.*layout"),
+        ("x = f33[4] parameter(0)", "line 8.*unknown element type"),
+        ("x = f32[] parameter(0); y = f32[] parameter(0)", "line 9.*parameter 0 twice"),
+        ("x = f32[4] parameter(0); y = f32[] reduce(x, x), dimensions={0}, to_apply=add", "line 9.*initial value"),
     ],
 )
 def test_bad_hlo_names_its_line_and_cause(body, message):
@@ -84,7 +84,7 @@ def test_everything_unsupported_is_listed_at_once():
     )
     with pytest.raises(UnsupportedError) as caught:
         xlapy.compile(text, "sim")
-    assert all(part in str(caught.value) for part in ("all-reduce", "'mine'", "all-gather", "line 10"))
+    assert all(part in str(caught.value) for part in ("all-reduce", "'mine'", "all-gather", "line 11"))
 
 
 @settings(max_examples=300)

@@ -31,6 +31,7 @@ def expressions(variables):
             st.builds(lambda x, m, k: x // m * m * k + x % m, parts, divisors, st.sampled_from([1, 2])),
             st.builds(lambda x, m, n: x // m % n * m + x % m, parts, divisors, divisors),
             st.builds(lambda x, m, y, n: (x // m + y) // n, parts, divisors, parts, divisors),
+            st.builds(lambda x, m, n, y: (x % (m * n) + y) % m, parts, divisors, divisors, parts),
             st.builds(lambda x, m: x - x // m * m, parts, divisors),
         )
 

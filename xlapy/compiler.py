@@ -27,9 +27,14 @@ if TYPE_CHECKING:
 
 def parse(text: str) -> Module:
     """The verified module that HLO text describes. `str(module)` parses back."""
-    from xlapy.hlo import parser
+    from xlapy.hlo import ops, parser
 
-    return parser.parse(text)
+    module = parser.parse(text)
+    if any(isinstance(x.op, ops.Unsupported) for x in module.instructions()):
+        from xlapy.passes.expanders import refuse_unsupported
+
+        refuse_unsupported(module)  # Their attributes were dropped, so it would not print back.
+    return module
 
 
 def compile(  # noqa: A001

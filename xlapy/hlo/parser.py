@@ -22,7 +22,7 @@ import difflib
 import re
 from typing import Any
 
-from xlapy.errors import ParseError, ShapeError, UnsupportedError, XlapyError
+from xlapy.errors import ParseError, ShapeError, XlapyError
 from xlapy.hlo import ops
 from xlapy.hlo.attributes import COMPUTATION, COMPUTATIONS, INTEGERS
 from xlapy.hlo.graph import Alias, Computation, Instruction, Module, Origin
@@ -34,7 +34,7 @@ from xlapy.hlo.verifier import verify_signature
 KEPT_ANNOTATIONS = ("metadata", "frontend_attributes")
 IGNORED_ANNOTATIONS = ("sharding", "backend_config", "control-predecessors", "statistics", "origin")
 
-# Valid HLO that xlapy cannot run. All of it is reported at once, after the whole text is read.
+# Valid HLO that xlapy cannot run. It is read all the same, so that all of it can be reported at once.
 UNSUPPORTED_OPCODES = re.compile(
     r"(all-|collective-|async-|batch-norm-|ragged-|send|recv|copy-)[a-z\-]*|reduce-scatter|"
     r"infeed|outfeed|domain|rng|rng-get-and-update-state|partition-id|replica-id|dynamic-reshape|"
@@ -43,7 +43,7 @@ UNSUPPORTED_OPCODES = re.compile(
 
 
 def parse(text: str) -> Module:
-    """The verified module that `text` describes."""
+    """The verified module that `text` describes. It may hold `Unsupported` ops."""
     if not isinstance(text, str):
         raise ParseError(f"expected HLO text, not {type(text).__name__}")
     scanner = Scanner(text)
@@ -65,24 +65,11 @@ def _from_stablehlo(text: str, line: int) -> str:
     return str(computation.as_hlo_text(print_large_constants=True))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Unsupported(ops.Op):
-    """Stands in for an op, so that the rest of the text can still be read."""
-
-    shape: AnyShape
-
-    takes_tuples = True
-
-    def infer(self, *operands: AnyShape) -> AnyShape:
-        return self.shape
-
-
 class _Parser:
     def __init__(self, text: str) -> None:
         self.scanner = Scanner(text)
         self.computations: dict[str, Computation] = {}
         self.depths: dict[Computation, int] = {}
-        self.unsupported: list[str] = []
 
     def module(self) -> Module:
         scanner, name, header, entry = self.scanner, "module", {}, None
@@ -101,8 +88,6 @@ class _Parser:
                 scanner.fail("a second ENTRY computation starts here")
             computation = self.computation()
             entry = computation if is_entry else entry
-        if self.unsupported:
-            raise UnsupportedError("unsupported ops: " + "; ".join(self.unsupported))
         try:
             layout = _entry_layout(header.get("entry_computation_layout"))
             aliases = _aliases(header.get("input_output_alias", ""))
@@ -184,7 +169,7 @@ class _Parser:
             if opcode == "constant":
                 instruction = _constant(computation, shape, literal)
             else:
-                op = self.op(opcode, shape, literal, operands, attributes, line)
+                op = self.op(opcode, shape, literal, operands, attributes)
                 instruction = computation.add(op, *operands, name=name)
         except XlapyError as error:
             raise type(error)(f"line {line}: {name} = {opcode}: {error}") from None
@@ -220,12 +205,10 @@ class _Parser:
         literal: str,
         operands: list[Instruction],
         attributes: dict[str, str],
-        line: int,
     ) -> ops.Op:
         if opcode not in ops.OPS:
             if UNSUPPORTED_OPCODES.fullmatch(opcode):
-                self.unsupported.append(f"{opcode} (line {line})")
-                return _Unsupported(shape)
+                return ops.Unsupported(opcode, shape)
             similar = [known for known in ops.OPS if known.startswith(opcode)]
             similar = similar or difflib.get_close_matches(opcode, ops.OPS)
             raise ParseError("unknown opcode" + (f"; did you mean {similar[0]}?" if similar else ""))

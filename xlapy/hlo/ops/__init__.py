@@ -14,6 +14,7 @@ from xlapy.hlo.ops.control import (
     OptimizationBarrier,
     Scan,
     Tuple,
+    Unsupported,
     While,
 )
 from xlapy.hlo.ops.conversion import BitcastConvert, Convert, ReducePrecision
@@ -49,5 +50,5 @@ __all__ = [
     "Op", "OptimizationBarrier", "Pad", "Parameter", "Pointwise", "Reduce", "ReducePrecision",
     "ReduceWindow", "Reduction", "Reshape", "Reverse", "RngBitGenerator", "Scan", "Scatter",
     "Select", "SelectAndScatter", "SetDimensionSize", "Slice", "Sort", "TopK", "Transpose",
-    "TriangularSolve", "Tuple", "While",
+    "TriangularSolve", "Tuple", "Unsupported", "While",
 ]  # fmt: skip

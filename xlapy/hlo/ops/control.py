@@ -229,3 +229,18 @@ class CustomCall(Structural, opcode="custom-call"):
 
     def infer(self, *operands: AnyShape) -> AnyShape:
         return self.shape
+
+
+@dataclass(frozen=True)
+class Unsupported(Structural):
+    """Stands in for a valid op that xlapy cannot run, until all such ops are reported together."""
+
+    name: str
+    shape: AnyShape
+
+    @property
+    def opcode(self) -> str:
+        return self.name
+
+    def infer(self, *operands: AnyShape) -> AnyShape:
+        return self.shape

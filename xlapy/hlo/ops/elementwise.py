@@ -3,8 +3,8 @@
 Where the StableHLO specification leaves a result open, these give XLA's: integers wrap, `x / 0`
 is -1, `x % 0` is `x`, and a shift past the width loses every bit.
 
->>> Elementwise("divide").evaluate(np.int8([-7, 5]), np.int8([2, 0]))
-array([-3, -1], dtype=int8)
+>>> Elementwise("divide").evaluate(np.int8([-7, -128]), np.int8([2, 3]))
+array([ -3, -42], dtype=int8)
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from xlapy.hlo.graph import Module
 from xlapy.passes.expanders.complex_numbers import expand_complex_numbers
-from xlapy.passes.expanders.custom_calls import expand_custom_call, refuse_unknown_targets
+from xlapy.passes.expanders.custom_calls import expand_custom_call, refuse_unsupported
 from xlapy.passes.expanders.fft import expand_fft
 from xlapy.passes.expanders.linear_algebra import expand_linear_algebra
 from xlapy.passes.expanders.random_bits import expand_random_bits
@@ -23,7 +23,7 @@ def _everywhere(module: Module, matches: Iterable[Match]) -> None:
 
 def expand_meaningless_ops(module: Module) -> None:
     """Expands the ops that are defined only by their expansion, for the interpreter's sake too."""
-    refuse_unknown_targets(module)
+    refuse_unsupported(module)
     _everywhere(module, [expand_custom_call, expand_random_bits])
 
 

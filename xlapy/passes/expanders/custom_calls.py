@@ -83,12 +83,17 @@ def _expansion(op: ops.CustomCall) -> Expansion | None:
     return next((expand for pattern, expand in TARGETS.items() if re.fullmatch(pattern, op.target)), None)
 
 
-def refuse_unknown_targets(module: Module) -> None:
-    calls = [(x, x.op) for x in module.instructions() if isinstance(x.op, ops.CustomCall)]
-    if unknown := [f"{op.target!r} in {x.where}" for x, op in calls if _expansion(op) is None]:
-        is_optimised = any(op.target.startswith("__") for _, op in calls)
-        advice = "; use the module from before optimization" * is_optimised
-        raise UnsupportedError(f"unsupported custom-call targets: {', '.join(unknown)}{advice}")
+def refuse_unsupported(module: Module) -> None:
+    """Lists every op and every custom-call target that cannot run, in one error."""
+    found = []
+    for x in module.instructions():
+        if isinstance(x.op, ops.Unsupported):
+            found.append(f"{x.op.name} in {x.where}")
+        elif isinstance(x.op, ops.CustomCall) and _expansion(x.op) is None:
+            advice = ", so use the module from before optimization" * x.op.target.startswith("__")
+            found.append(f"custom-call target {x.op.target!r} in {x.where}{advice}")
+    if found:
+        raise UnsupportedError(f"unsupported: {'; '.join(found)}")
 
 
 def expand_custom_call(x: Instruction) -> Instruction | None:

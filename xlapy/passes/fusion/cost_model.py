@@ -3,7 +3,7 @@
 >>> from xlapy.device import H100
 >>> copy = KernelWork(1, 65536, 128, 32, 20, 1, 0, memory_bytes=3e8, l2_bytes=3e8, cache_lines=32)
 >>> round(estimate(copy, H100) * 1e6)
-106
+105
 
 Pass another function as `Options(cost_model=...)` to steer fusion and the choice of plans.
 

@@ -141,8 +141,9 @@ class Planner:
             traffic[max(x.array.dtype.bits, 8)] += x.array.nbytes
         return 8 * self.device.vector_bytes // traffic.most_common(1)[0][0]
 
-    def block_size(self, elements: int, each: int) -> int:
-        return min(128, max(32, power_of_two(elements / each))) if self.device.is_gpu else 1
+    def block_size(self, threads: float, *, whole_warps: bool = False) -> int:
+        fewest = self.device.warp_size if whole_warps else 1
+        return min(128, max(fewest, power_of_two(threads))) if self.device.is_gpu else 1
 
     def widths(self, dims: Dims, width: int, *, narrow: bool = False) -> list[int]:
         """A whole vector, and a part of one that never straddles two rows."""
@@ -159,7 +160,7 @@ class Planner:
         for lanes in self.widths(piece, width, narrow=narrow):
             # Narrow accesses are repeated, so that a thread still has a vector's bytes in flight.
             repeats = min(width // lanes, 4) if fills_device and self.device.is_gpu else 1
-            threads = self.block_size(size, lanes)
+            threads = self.block_size(size / lanes)
             yield LoopPlan(dims, axis, pieces, threads=threads, repeats=repeats, width=lanes)
 
     def patch_plan(self, dims: Dims, axis: int, rows: int, lanes: int, threads: int) -> TransposePlan:
@@ -196,7 +197,7 @@ class Planner:
             repeats = ceil_div(length, team * lanes)
             if repeats * lanes > MAX_HELD:
                 team, repeats = 1024 if results < self.device.processors else team, max(1, min(8, 16 // lanes))
-            threads = max(team, self.block_size(results * team, 1))
+            threads = max(team, self.block_size(results * team, whole_warps=True))
             yield RowPlan(results, length, team, threads=threads, repeats=repeats, width=lanes)
 
     def column_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
@@ -222,7 +223,7 @@ class Planner:
             team = min(self.device.warp_size, power_of_two(dims[axis] / lanes))
         else:
             lanes = min(self.device.instruction_lanes, power_of_two(dims[axis]))
-        threads = self.block_size(lines * team, 1)
+        threads = self.block_size(lines * team, whole_warps=True)
         return ScanPlan(dims, axis, backwards, team, threads=threads, repeats=1, width=lanes)
 
     def update_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
@@ -234,7 +235,7 @@ class Planner:
         parallel = tuple(size for axis, size in enumerate(dims) if axis not in serial)
         atomic = atomic and bool(colliding)
         for lanes in [1] if atomic else self.widths(parallel, width)[-1:]:
-            threads = self.block_size(math.prod(parallel), lanes)
+            threads = self.block_size(math.prod(parallel) / lanes)
             yield UpdatePlan(dims, serial, atomic, threads=threads, repeats=1, width=lanes)
 
 

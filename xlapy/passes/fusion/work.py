@@ -95,7 +95,7 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
     vectors = pattern[0].reshape(-1) // (min(vector, aligned) if device.is_gpu else vector)
     _, firsts = np.unique(np.stack([starts[0].reshape(-1), vectors]), axis=1, return_index=True)
     warp = np.sort(addresses[: device.warp_size, firsts] // LINE_BYTES, axis=0)
-    lines = (np.count_nonzero(np.diff(warp, axis=0)) + len(firsts)) * ceil_div(threads, device.warp_size)
+    lines = (int(np.count_nonzero(np.diff(warp, axis=0))) + len(firsts)) * ceil_div(threads, device.warp_size)
     # The innermost loop may come back to a sector while it is still in the first-level cache.
     inner, visits = innermost_step([offset]), [addresses]
     for point[inner] in range(1, min(inner.range.size, 8)) if inner else ():  # type: ignore[index]
