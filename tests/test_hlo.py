@@ -205,3 +205,13 @@ def test_reads_what_jax_prints_with_source_locations():
     x = normal(4, 5)
     text = jax.jit(jax.nn.softmax).lower(x).as_text(dialect="hlo", debug_info=True)
     assert fingerprint(xlapy.parse(text)) == fingerprint(xlapy.parse(lowered(jax.nn.softmax, x)))
+
+
+@pytest.mark.parametrize(
+    ("order", "ranks"),
+    [("TOTAL", [0, 1, 2, 3, 4, 5]), ("WEAK", [9, 1, 2, 2, 4, 9]), ("PARTIAL", [np.nan, 1, 2, 2, 4, np.nan])],
+)
+def test_the_newer_spelling_of_comparison_orders(order, ranks):
+    text = hlo(f"x = f32[6,6] parameter(0); y = f32[6,6] parameter(1); z = pred[6,6] compare(x, y), direction=LT, order={order}")
+    values = np.float32([-np.nan, -np.inf, -0.0, 0.0, np.inf, np.nan])
+    assert_same(run(text, *np.meshgrid(values, values)), [np.less(*np.meshgrid(ranks, ranks))])

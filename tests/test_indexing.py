@@ -18,7 +18,7 @@ from xlapy.indexing.expression import Division, add_terms
 from xlapy.indexing.simplifier import RULES
 
 intervals = st.builds(lambda lower, size: Interval(lower, lower + size), st.integers(-12, 12), st.integers(0, 24))
-divisors = st.sampled_from([2, 3, 4, 6, 8, 12, 1])
+divisors = st.sampled_from([2, 3, 4, 6, 8, 12, 1, 48])
 
 
 def expressions(variables):
@@ -32,6 +32,7 @@ def expressions(variables):
             st.builds(lambda x, m, n: x // m % n * m + x % m, parts, divisors, divisors),
             st.builds(lambda x, m, y, n: (x // m + y) // n, parts, divisors, parts, divisors),
             st.builds(lambda x, m, n, y: (x % (m * n) + y) % m, parts, divisors, divisors, parts),
+            st.builds(lambda x, m, n: x % (m * n) // m, parts, divisors, divisors),
             st.builds(lambda x, m: x - x // m * m, parts, divisors),
         )
 
@@ -78,6 +79,11 @@ def assert_equal_everywhere(a, b):
     assert np.all(a.evaluate(point) == b.evaluate(point)), f"{a} is not {b}"
 
 
+def parts_of(x):
+    inner = [x.dividend] if isinstance(x, Division) else [a for a, _ in x.terms if a is not x]
+    return [x, *(part for y in inner for part in parts_of(y))]
+
+
 def with_simplified_parts(x):
     if isinstance(x, Division):
         return type(x)(simplify(x.dividend), x.divisor)
@@ -91,7 +97,7 @@ def test_each_rule_fires_and_keeps_every_value(rule):
     @settings(max_examples=150)
     @given(any_expression)
     def law(x):
-        for candidate in x, with_simplified_parts(x):
+        for candidate in (y for part in parts_of(x) for y in (part, with_simplified_parts(part))):
             if (result := rule(candidate)) not in (None, candidate):
                 fired.append(candidate)
                 assert_equal_everywhere(candidate, result)

@@ -19,12 +19,14 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
 import re
 from typing import Any
 
 from xlapy.errors import ParseError, ShapeError, XlapyError
 from xlapy.hlo import ops
 from xlapy.hlo.attributes import COMPUTATION, COMPUTATIONS, INTEGERS
+from xlapy.hlo.builder import compare, select
 from xlapy.hlo.graph import Alias, Computation, Instruction, Module, Origin
 from xlapy.hlo.literal import parse_literal
 from xlapy.hlo.scanner import MAX_NESTING, Scanner
@@ -169,6 +171,8 @@ class _Parser:
             if opcode == "constant":
                 instruction = _constant(computation, shape, literal)
             else:
+                if opcode == "compare" and "order" in attributes:
+                    operands = _respell_order(attributes, operands)
                 op = self.op(opcode, shape, literal, operands, attributes)
                 instruction = computation.add(op, *operands, name=name)
         except XlapyError as error:
@@ -176,7 +180,8 @@ class _Parser:
         if instruction.shape != shape:
             given = f"{opcode} gives {instruction.shape}"
             raise ShapeError(f"line {line}: {name} is declared as {shape}, but {given}")
-        instruction.name, instruction.shape, instruction.origin = name, shape, Origin(name, line)
+        instruction.name, instruction.shape = name, shape
+        instruction.inherit(Origin(name, line))
         instruction.annotations = {k: attributes[k] for k in KEPT_ANNOTATIONS if k in attributes}
         return instruction
 
@@ -243,6 +248,18 @@ class _Parser:
             raise ParseError(f"no computation {error.args[0]} is defined before it") from None
         except ValueError:
             raise ParseError(f"cannot read {key}={text[:60]}") from None
+
+
+def _respell_order(attributes: dict[str, str], operands: list[Instruction]) -> list[Instruction]:
+    """Newer versions of XLA write `order=` on a compare. All versions read `type=`."""
+    order = attributes.pop("order")
+    if order not in ("PARTIAL", "TOTAL", "WEAK"):
+        raise ParseError(f"cannot read order={order[:60]}")
+    attributes |= {"type": "TOTALORDER"} if order != "PARTIAL" else {}
+    if order != "WEAK" or not all(isinstance(x.shape, Shape) and x.shape.dtype.is_float for x in operands):
+        return operands
+    # The weak order is the total one, with both zeros equal and all NaNs equal and last.
+    return [select(compare("NE", x, x), math.nan, select(compare("EQ", x, 0), 0, x)) for x in operands]
 
 
 def _implied(

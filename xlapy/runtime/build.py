@@ -29,7 +29,7 @@ def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, b
 
 def _build(kernels: list[Kernel], backend: Backend, target: str) -> Iterator[bytes]:
     build, lines = partial(backend.build, target=target), sum(k.source.count("\n") for k in kernels)
-    workers = min(loky.cpu_count(), len(kernels))
+    workers = min(loky.cpu_count(), len(kernels), 4 * lines // LINES_PER_WORKER)
     saved = lines * (1 - 1 / max(workers, 1))
     # A daemon, such as a worker of a user's own pool, may not start processes.
     if saved < LINES_PER_WORKER or multiprocessing.current_process().daemon:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools, os
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -102,7 +102,9 @@ class CudaMachine(LlvmMachine):
             return super().read(at, pointer, size)
         words, suffix, registers, letter = _words(size)
         is_input = isinstance(at.buffer, Input)
-        text = f"ld.global{os.environ.get('LD','.cs.nc') if at.streaming and is_input else '.nc' * is_input}{suffix} {registers}, [${len(words)}];"
+        # A streamed line is evicted first, and is fetched whole although a warp may use only half.
+        hints = ".cs" * at.streaming + ".nc" * is_input + ".L2::128B" * at.streaming
+        text = f"ld.global{hints}{suffix} {registers}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
         loaded = self.asm(text, constraints, result, self.builder.ptrtoint(pointer, I64), pure=is_input)
@@ -115,7 +117,7 @@ class CudaMachine(LlvmMachine):
             return super().write(at, pointer, vector, size)
         words, suffix, registers, letter = _words(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
-        text, constraints = f"st.global{os.environ.get('ST','.cs') * at.streaming}{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
+        text, constraints = f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
         address = self.builder.ptrtoint(pointer, I64)
         self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
         return None
