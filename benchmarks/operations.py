@@ -31,7 +31,9 @@ def rows_and_segments(rows: int) -> tuple[Input, Input]:
     return normal((rows, 64), F32), integers((rows,), jnp.int32, 0, rows // 16)
 
 
-def sized(name: str, fn: Callable[..., Tree], small: Tree, cpu: Tree, gpu: Tree) -> Iterator[Workload]:
+def sized(
+    name: str, fn: Callable[..., Tree], small: Tree, cpu: Tree, gpu: Tree
+) -> Iterator[Workload]:
     yield Workload(f"{name}_small", "operation", fn, Case(small, 0), Case(small, 0))
     yield Workload(f"{name}_large", "operation", fn, Case(gpu, 0), Case(cpu, 0))
 
@@ -39,12 +41,26 @@ def sized(name: str, fn: Callable[..., Tree], small: Tree, cpu: Tree, gpu: Tree)
 _SUITE = (
     *sized("sort", jnp.sort, matrix(1000), matrix(1 << 18), matrix(1 << 22)),
     *sized("argsort_rows", jnp.argsort, matrix(16, 100), matrix(256, 1000), matrix(4096, 1000)),
-    *sized("top_k", partial(lax.top_k, k=8), matrix(4, 1000), matrix(32, 50257), matrix(256, 50257)),
+    *sized(
+        "top_k", partial(lax.top_k, k=8), matrix(4, 1000), matrix(32, 50257), matrix(256, 50257)
+    ),
     *sized("cumsum", jnp.cumsum, matrix(1000), matrix(1 << 22), matrix(1 << 25)),
-    *sized("cumsum_rows", partial(jnp.cumsum, axis=1), matrix(16, 100), matrix(1024, 3000), matrix(8192, 3000)),
+    *sized(
+        "cumsum_rows",
+        partial(jnp.cumsum, axis=1),
+        matrix(16, 100),
+        matrix(1024, 3000),
+        matrix(8192, 3000),
+    ),
     *sized("gather", lambda table, rows: table[rows], *map(table_and_rows, (64, 1 << 15, 1 << 19))),
     *sized("segment_sum", segment_sum, *map(rows_and_segments, (256, 1 << 16, 1 << 20))),
-    *sized("max_pool", max_pool, matrix(1, 28, 28, 16), matrix(8, 112, 112, 64), matrix(64, 112, 112, 64)),
+    *sized(
+        "max_pool",
+        max_pool,
+        matrix(1, 28, 28, 16),
+        matrix(8, 112, 112, 64),
+        matrix(64, 112, 112, 64),
+    ),
 )
 
 OPERATIONS = {workload.name: workload for workload in _SUITE}

@@ -47,11 +47,19 @@ def tolerance(workload: Workload, inputs: Any, size: Size) -> float:
 def prepare(name: str, size: Size, peers: list[str]) -> tuple[Row, list[contenders.Contender]]:
     workload = EVERYTHING[name]
     inputs = workload.make_inputs(size)
-    xla, ours = contenders.on_xla(workload, inputs, size), contenders.on_xlapy(workload, inputs, size)
-    modes = TORCH_MODES[: 2 if size == "gpu" else 1] if "torch" in peers and name in WORKLOADS else ()
+    xla, ours = (
+        contenders.on_xla(workload, inputs, size),
+        contenders.on_xlapy(workload, inputs, size),
+    )
+    modes = (
+        TORCH_MODES[: 2 if size == "gpu" else 1] if "torch" in peers and name in WORKLOADS else ()
+    )
     others = [ours, *(contenders.on_torch(workload, inputs, size, mode) for mode in modes)]
     expected = contenders.first_results(xla, workload)
-    errors = {c.name: contenders.relative_error(contenders.first_results(c, workload), expected) for c in others}
+    errors = {
+        c.name: contenders.relative_error(contenders.first_results(c, workload), expected)
+        for c in others
+    }
     for contender in others:
         contender.run(3 * len(contender.sets))  # torch.compile records its graphs only now.
     agrees = all(error <= tolerance(workload, inputs, size) for error in errors.values())
@@ -79,13 +87,22 @@ def ceilings() -> dict[str, float]:
     """Bytes a second of a copy, and operations a second of each kind of matrix product."""
 
     def seconds(function: Any, x: Any) -> float:
-        return contenders.Contender("", jax.jit(function), [[x]], jax.block_until_ready).microseconds() / 1e6
+        return (
+            contenders.Contender("", jax.jit(function), [[x]], jax.block_until_ready).microseconds()
+            / 1e6
+        )
 
     x = jax.numpy.array(np.random.default_rng(0).standard_normal((4096, 4096), np.float32))
     large = jax.numpy.tile(x, (16, 1))
     rates = {"bytes": 2 * large.nbytes / seconds(jax.numpy.copy, large)}
-    for unit, y, precision in ("bf16", x.astype("bfloat16"), None), ("tf32", x, None), ("f32", x, "highest"):
-        rates[unit] = 2 * 4096**3 / seconds(lambda a, p=precision: jax.numpy.dot(a, a, precision=p), y)
+    for unit, y, precision in (
+        ("bf16", x.astype("bfloat16"), None),
+        ("tf32", x, None),
+        ("f32", x, "highest"),
+    ):
+        rates[unit] = (
+            2 * 4096**3 / seconds(lambda a, p=precision: jax.numpy.dot(a, a, precision=p), y)
+        )
     return rates
 
 
@@ -93,7 +110,9 @@ def print_table(rows: list[Row]) -> None:
     def figure(value: float | None) -> str:
         return "" if value is None else f"{value:.1f}" if value < 1000 else f"{value:,.0f}"
 
-    print("| workload | kernels | xlapy | XLA | torch.compile | floor | best peer / xlapy | error |")
+    print(
+        "| workload | kernels | xlapy | XLA | torch.compile | floor | best peer / xlapy | error |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     ratios = []
     for row in rows:
@@ -104,15 +123,21 @@ def print_table(rows: list[Row]) -> None:
         ratios.append(min(times["xla"], torch or np.inf) / times["xlapy"])
         cells = map(figure, (times["xlapy"], times["xla"], torch, row.get("floor")))
         error = f"{row['errors']['xlapy']:.0e}" + f" WRONG {row['errors']}" * (not row["agrees"])
-        print(f"| {row['workload']} | {row['kernels']} | {' | '.join(cells)} | {ratios[-1]:.2f} | {error} |")
-    print(f"\nMicroseconds a call. Geometric mean of the ratios: {statistics.geometric_mean(ratios or [1]):.2f}")
+        print(
+            f"| {row['workload']} | {row['kernels']} | {' | '.join(cells)} | {ratios[-1]:.2f} | {error} |"
+        )
+    print(
+        f"\nMicroseconds a call. Geometric mean of the ratios: {statistics.geometric_mean(ratios or [1]):.2f}"
+    )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=("gpu", "cpu"), default="gpu")
     parser.add_argument("--peers", nargs="+", choices=("xla", "torch"), default=["xla", "torch"])
-    parser.add_argument("--only", nargs="+", choices=EVERYTHING, default=list(WORKLOADS), metavar="WORKLOAD")
+    parser.add_argument(
+        "--only", nargs="+", choices=EVERYTHING, default=list(WORKLOADS), metavar="WORKLOAD"
+    )
     parser.add_argument("--operations", action="store_true", help="time single operations instead")
     parser.add_argument("--workers", type=int, default=max(1, (os.cpu_count() or 1) - 2))
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
@@ -123,13 +148,23 @@ def main() -> int:
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
         shared = options.size, options.peers, manager.Barrier(count), manager.Lock()
         shares = [pool.submit(work, names[n::count], *shared) for n in range(count)]
-        rows = sorted((row for share in shares for row in share.result()), key=lambda r: chosen.index(r["workload"]))
+        rows = sorted(
+            (row for share in shares for row in share.result()),
+            key=lambda r: chosen.index(r["workload"]),
+        )
     if options.size == "gpu" and not options.operations:
         rates = ceilings()
-        print(jax.devices()[0].device_kind, {name: f"{rate:.3g}" for name, rate in rates.items()}, "\n")
+        print(
+            jax.devices()[0].device_kind,
+            {name: f"{rate:.3g}" for name, rate in rates.items()},
+            "\n",
+        )
         for row in rows:
             workload = EVERYTHING[row["workload"]]
-            bounds = workload.min_bytes("gpu") / rates["bytes"], workload.flops("gpu") / rates[workload.unit]
+            bounds = (
+                workload.min_bytes("gpu") / rates["bytes"],
+                workload.flops("gpu") / rates[workload.unit],
+            )
             row["floor"] = 1e6 * max(bounds)
     print_table(rows)
     if options.json:

@@ -14,7 +14,9 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("soak", settings.get_profile("quick"), max_examples=600, derandomize=False)
+settings.register_profile(
+    "soak", settings.get_profile("quick"), max_examples=600, derandomize=False
+)
 settings.load_profile("quick")
 
 

@@ -26,7 +26,11 @@ dims = st.lists(SIZES, max_size=3).map(tuple).filter(lambda d: math.prod(d) <= M
 
 
 def tame(x):
-    return make(ops.Clamp(), builder.constant(x, -8), x, builder.constant(x, 8)) if x.array.dtype.is_float else x
+    return (
+        make(ops.Clamp(), builder.constant(x, -8), x, builder.constant(x, 8))
+        if x.array.dtype.is_float
+        else x
+    )
 
 
 class Growth:
@@ -63,7 +67,9 @@ class Growth:
 
     def binary(self, x):
         name = self.pick(["add", "multiply", "subtract", "maximum", "minimum"])
-        return tame(apply(name, x, self.like(x, x.array) if self.integer(0, 3) else self.pick([0, 1, 2])))
+        return tame(
+            apply(name, x, self.like(x, x.array) if self.integer(0, 3) else self.pick([0, 1, 2]))
+        )
 
     def select(self, x):
         other = self.like(x, x.array)
@@ -92,18 +98,28 @@ class Growth:
 
     def slice(self, x):
         starts = [self.integer(0, size // 2) for size in x.array.dims]
-        ranges = ((s, n - self.integer(0, (n - s) // 2), self.pick([1, 1, 2, 3])) for s, n in zip(starts, x.array.dims, strict=True))
+        ranges = (
+            (s, n - self.integer(0, (n - s) // 2), self.pick([1, 1, 2, 3]))
+            for s, n in zip(starts, x.array.dims, strict=True)
+        )
         return make(ops.Slice(tuple(ranges)), x)
 
     def pad(self, x):
-        padding = tuple((self.integer(-(n // 2), 3), self.integer(-(n // 2), 3), self.pick([0, 0, 1])) for n in x.array.dims)
+        padding = tuple(
+            (self.integer(-(n // 2), 3), self.integer(-(n // 2), 3), self.pick([0, 0, 1]))
+            for n in x.array.dims
+        )
         return make(ops.Pad(padding), x, builder.constant(x, 3)) if padding else None
 
     def concatenate(self, x):
         if x.array.rank:
             axis = self.integer(0, x.array.rank - 1)
-            resized = (self.pick([n, n, 1, 3]) if a == axis else n for a, n in enumerate(x.array.dims))
-            return builder.concatenate([x, self.like(x, x.array.with_dims(resized)), x][: self.integer(2, 3)], axis)
+            resized = (
+                self.pick([n, n, 1, 3]) if a == axis else n for a, n in enumerate(x.array.dims)
+            )
+            return builder.concatenate(
+                [x, self.like(x, x.array.with_dims(resized)), x][: self.integer(2, 3)], axis
+            )
         return None
 
     def reduce(self, x):
@@ -117,16 +133,25 @@ class Growth:
 
     def argmax(self, x):
         def better(a, i, b, j):
-            wins = builder.compare("GT", a, b) | (builder.compare("EQ", a, b) & builder.compare("LT", i, j))
+            wins = builder.compare("GT", a, b) | (
+                builder.compare("EQ", a, b) & builder.compare("LT", i, j)
+            )
             return [builder.select(wins, a, b), builder.select(wins, i, j)]
 
         combiner = builder.build("argmax", [x.array.with_dims(()), Shape(S32, ())] * 2, better)
         positions = builder.reshape(builder.iota(x, [x.array.size], 0), x.array.dims)
         initials = builder.constant(x, x.array.dtype.limits[0]), builder.constant(x, 2**30, S32)
-        return builder.elements(make(ops.Reduce(self.axes(x), combiner), x, positions, *initials))[1]
+        return builder.elements(make(ops.Reduce(self.axes(x), combiner), x, positions, *initials))[
+            1
+        ]
 
     def window_axis(self, size):
-        return WindowAxis(size, *(self.integer(*r) for r in ((1, 2), (0, 2), (0, 2))), self.pick([1, 1, 2]), self.pick([1, 1, 2]))
+        return WindowAxis(
+            size,
+            *(self.integer(*r) for r in ((1, 2), (0, 2), (0, 2))),
+            self.pick([1, 1, 2]),
+            self.pick([1, 1, 2]),
+        )
 
     def pooled(self, x, window):
         name, dtype = self.pick(["add", "maximum"]), x.array.dtype
@@ -140,7 +165,9 @@ class Growth:
         if x.array.size and x.array.rank:
             axis = self.integer(0, x.array.rank - 1)
             scan = self.pick(scan_windows(x.array.dims[axis]))
-            return self.pooled(x, (scan if a == axis else WindowAxis(1) for a in range(x.array.rank)))
+            return self.pooled(
+                x, (scan if a == axis else WindowAxis(1) for a in range(x.array.rank))
+            )
         return None
 
     def dot(self, x):
@@ -158,12 +185,23 @@ class Growth:
     def convolution(self, x):
         if x.array.rank < 2 or not x.array.size:
             return None
-        labels = ops.contraction.DimensionLabels(*(tuple(self.draw(st.permutations(range(x.array.rank)))) for _ in range(3)))
+        labels = ops.contraction.DimensionLabels(
+            *(tuple(self.draw(st.permutations(range(x.array.rank)))) for _ in range(3))
+        )
         batch, features = x.array.dims[labels.input[0]], x.array.dims[labels.input[-1]]
         groups = self.pick([(1, 1), (math.gcd(features, 4), 1), (1, math.gcd(batch, 2))])
-        window = tuple(self.window_axis(self.integer(1, 3))._replace(reversed=self.integer(0, 1)) for _ in labels.input[2:])
-        sizes = [features // groups[0], *(axis.size for axis in window), max(groups) * self.integer(1, 3)]
-        kernel = self.like(x, x.array.with_dims(sizes[labels.kernel.index(n)] for n in range(len(sizes))))
+        window = tuple(
+            self.window_axis(self.integer(1, 3))._replace(reversed=self.integer(0, 1))
+            for _ in labels.input[2:]
+        )
+        sizes = [
+            features // groups[0],
+            *(axis.size for axis in window),
+            max(groups) * self.integer(1, 3),
+        ]
+        kernel = self.like(
+            x, x.array.with_dims(sizes[labels.kernel.index(n)] for n in range(len(sizes)))
+        )
         return tame(make(ops.Convolution(x.array.dtype, labels, window, *groups), x, kernel))
 
     def starts(self, x):
@@ -178,24 +216,39 @@ class Growth:
     def update(self, x):
         starts = self.starts(x)
         own = make(ops.DynamicSlice(self.window(x)), x, *self.pick([starts, starts[::-1]]))
-        return make(ops.DynamicUpdateSlice(), x, self.pick([-own, self.like(x, own.array)]), *starts)
+        return make(
+            ops.DynamicUpdateSlice(), x, self.pick([-own, self.like(x, own.array)]), *starts
+        )
 
     def any_gather(self, x):
         """A gather of `x` with random dimension numbers, and its indices."""
-        roles = [self.pick(["collapsed", "window", "moving window", "batching"]) for _ in x.array.dims]
+        roles = [
+            self.pick(["collapsed", "window", "moving window", "batching"]) for _ in x.array.dims
+        ]
 
         def having(*wanted):
             return tuple(a for a, role in enumerate(roles) if role in wanted)
 
         start_axes = tuple(self.draw(st.permutations(having("collapsed", "moving window"))))
-        sizes = tuple(self.integer(1, n) if "window" in role else 1 for n, role in zip(x.array.dims, roles, strict=True))
+        sizes = tuple(
+            self.integer(1, n) if "window" in role else 1
+            for n, role in zip(x.array.dims, roles, strict=True)
+        )
         batch = [x.array.dims[a] for a in having("batching")] + [self.pick([1, 3, 40])]
         vector_axis = self.integer(0, len(batch))
         indices_batching = tuple(n + (n >= vector_axis) for n in range(len(batch) - 1))
         rank = len(batch) + len(having("window", "moving window"))
         offsets = tuple(sorted(self.draw(st.permutations(range(rank)))[len(batch) :]))
         batch.insert(vector_axis, len(start_axes))
-        op = ops.Gather(offsets, having("collapsed"), start_axes, vector_axis, sizes, having("batching"), indices_batching)
+        op = ops.Gather(
+            offsets,
+            having("collapsed"),
+            start_axes,
+            vector_axis,
+            sizes,
+            having("batching"),
+            indices_batching,
+        )
         return op, self.like(x, Shape(self.pick([S32, S64]), tuple(batch)))
 
     def gather(self, x):
@@ -212,16 +265,32 @@ class Growth:
         # A sum in a 16-bit float would round differently in each order.
         name = "maximum" if x.array.dtype in (BF16, F16) else self.pick(["add", "maximum"])
         combiner = builder.combiner(name, x.array.dtype)
-        op = ops.Scatter(g.offset_axes, g.collapsed, g.start_axes, g.vector_axis, combiner, g.batching, g.indices_batching)
-        return tame(make(op, x, indices, self.like(x, shape))) if shape.size <= MAX_ELEMENTS else None
+        op = ops.Scatter(
+            g.offset_axes,
+            g.collapsed,
+            g.start_axes,
+            g.vector_axis,
+            combiner,
+            g.batching,
+            g.indices_batching,
+        )
+        return (
+            tame(make(op, x, indices, self.like(x, shape))) if shape.size <= MAX_ELEMENTS else None
+        )
 
     def sort(self, x):
         if not x.array.rank:
             return None
         other, direction = self.like(x, x.array.with_dtype(S32)), self.pick(["LT", "GT"])
         scalars = [x.array.with_dims(())] * 2 + [Shape(S32, ())] * 2
-        comparator = builder.build("less", scalars, lambda a, b, *_: builder.compare(direction, a, b))
-        return self.pick(builder.elements(make(ops.Sort(self.integer(0, x.array.rank - 1), comparator, True), x, other)))
+        comparator = builder.build(
+            "less", scalars, lambda a, b, *_: builder.compare(direction, a, b)
+        )
+        return self.pick(
+            builder.elements(
+                make(ops.Sort(self.integer(0, x.array.rank - 1), comparator, True), x, other)
+            )
+        )
 
     def nested(self, *state):
         """New values for some state, which may swap, repeat or stay as they are."""
@@ -238,20 +307,51 @@ class Growth:
     def conditional(self, x):
         selector = self.like(x, Shape(S32, ()))
         count = self.integer(2, 3)
-        selector = builder.convert(selector, PRED) if count == 2 and self.draw(st.booleans()) else selector
-        branches = tuple(builder.build("branch", [x.shape], lambda y: self.nested(y)[0]) for _ in range(count))
+        selector = (
+            builder.convert(selector, PRED) if count == 2 and self.draw(st.booleans()) else selector
+        )
+        branches = tuple(
+            builder.build("branch", [x.shape], lambda y: self.nested(y)[0]) for _ in range(count)
+        )
         return make(ops.Conditional(branches), selector, *(self.like(x, x.array) for _ in branches))
 
     def call(self, x):
         return make(ops.Call(builder.build("callee", [x.shape], lambda y: self.nested(y)[0])), x)
 
 
-MOVEMENT = ["transpose", "reshape", "broadcast", "slice", "pad", "concatenate", "reverse", "binary", "convert"]
-REDUCTIONS = ["normalise", "binary", "reduce", "transpose", "dot", "argmax", "pool", "cumulative", "reshape", "convolution"]
+MOVEMENT = [
+    "transpose",
+    "reshape",
+    "broadcast",
+    "slice",
+    "pad",
+    "concatenate",
+    "reverse",
+    "binary",
+    "convert",
+]
+REDUCTIONS = [
+    "normalise",
+    "binary",
+    "reduce",
+    "transpose",
+    "dot",
+    "argmax",
+    "pool",
+    "cumulative",
+    "reshape",
+    "convolution",
+]
 INDEXED = ["gather", "scatter", "update", "dynamic_slice", "sort", "select", "binary"]
 FLAT = [*MOVEMENT, *REDUCTIONS, *INDEXED]
 CONTROL = ["loop", "conditional", "call", "update", "binary", "reverse", "scatter"]
-FAMILIES = {"movement": MOVEMENT, "reductions": REDUCTIONS, "indexed": INDEXED, "control": CONTROL, "all": FLAT + CONTROL}
+FAMILIES = {
+    "movement": MOVEMENT,
+    "reductions": REDUCTIONS,
+    "indexed": INDEXED,
+    "control": CONTROL,
+    "all": FLAT + CONTROL,
+}
 
 
 @st.composite
@@ -269,5 +369,8 @@ def programs(draw, kinds=FLAT + CONTROL, types=TYPES, steps=7):
             number = draw(st.sampled_from(fitting))
             aliases[number] = Alias((position,), number, ())
     generator = np.random.default_rng(draw(st.integers(0, 9)))
-    arguments = [generator.integers(-4, 8, x.shape.dims).astype(x.shape.dtype.numpy) for x in entry.parameters]
+    arguments = [
+        generator.integers(-4, 8, x.shape.dims).astype(x.shape.dtype.numpy)
+        for x in entry.parameters
+    ]
     return Module("random", entry, tuple(aliases.values())), arguments

@@ -61,7 +61,9 @@ def run_on_xla(text, *arguments):
 
     with jax.enable_x64():
         device = jax.devices("cpu")[0]
-        mlir = _jax.mlir.hlo_to_stablehlo(_hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto())
+        mlir = _jax.mlir.hlo_to_stablehlo(
+            _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
+        )
         executable = device.client.compile_and_load(mlir, [device], xla_client.CompileOptions())
         return [np.asarray(x) for x in executable.execute([jax.device_put(x) for x in arguments])]
 
@@ -100,6 +102,12 @@ def python(*arguments, **environment):
     """Runs a new interpreter, and returns what it printed."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in environment.items()}
-    done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout

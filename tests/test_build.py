@@ -21,7 +21,9 @@ from operations import OPERATIONS
 from workloads import WORKLOADS
 
 needs_toolkit = pytest.mark.skipif(find_spec("numba_cuda") is None, reason="needs the cuda extra")
-for_each_gpu = pytest.mark.parametrize("device", [A100, H100], ids=lambda device: device.architecture)
+for_each_gpu = pytest.mark.parametrize(
+    "device", [A100, H100], ids=lambda device: device.architecture
+)
 
 EVERY_SCHEDULE = (
     "bias_gelu softmax_4k column_sum transpose_add rope cross_entropy_fwd_bwd dequant_int4_m1 gemm_bias_gelu "
@@ -37,7 +39,11 @@ def kernels_of(program, device):
 @for_each_gpu
 def test_every_schedule_builds_a_cubin(device):
     texts = [(WORKLOADS | OPERATIONS)[name].hlo("gpu") for name in EVERY_SCHEDULE.split()]
-    for kernel in SET_BRANCH, SET_LOOP_CONDITION, *(k for text in texts for k in kernels_of(text, device)):
+    for kernel in (
+        SET_BRANCH,
+        SET_LOOP_CONDITION,
+        *(k for text in texts for k in kernels_of(text, device)),
+    ):
         assert Cuda().build(kernel, device.architecture).startswith(b"\x7fELF")
 
 
@@ -70,4 +76,10 @@ def test_processors_with_fewer_features_give_the_same_results(processor, monkeyp
     triple = Cpu().target().split()[0]
     monkeypatch.setattr(Cpu, "target", lambda self: f"{triple} {processor}")
     x, y = whole(37, 50, dtype=np.float16), whole(50, 41)
-    check(lowered(lambda x, y: jnp.tanh(jnp.floor(x @ y / 64)).astype(x.dtype).max(0), x, y), x, y, backend="cpu", tolerance=1e-3)
+    check(
+        lowered(lambda x, y: jnp.tanh(jnp.floor(x @ y / 64)).astype(x.dtype).max(0), x, y),
+        x,
+        y,
+        backend="cpu",
+        tolerance=1e-3,
+    )

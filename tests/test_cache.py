@@ -20,7 +20,11 @@ def builds(tmp_path, monkeypatch):
     """An empty cache, and a list of the kernels that are built."""
     monkeypatch.setenv("XLAPY_CACHE_DIR", str(tmp_path / "cache"))
     built, build = [], Cpu.build
-    monkeypatch.setattr(Cpu, "build", lambda self, kernel, target: built.append(kernel) or build(self, kernel, target))
+    monkeypatch.setattr(
+        Cpu,
+        "build",
+        lambda self, kernel, target: built.append(kernel) or build(self, kernel, target),
+    )
     return built
 
 
@@ -38,7 +42,11 @@ print(numpy.asarray(result), [name in sys.modules for name in ("numba", "network
 def test_a_cached_executable_has_the_same_module_and_kernels(builds):
     cold, warm = (xlapy.compile(TEXT, "cpu") for _ in range(2))
     assert len(builds) == 1
-    assert (str(cold.module), cold.kernels, cold.decisions) == (str(warm.module), warm.kernels, warm.decisions)
+    assert (str(cold.module), cold.kernels, cold.decisions) == (
+        str(warm.module),
+        warm.kernels,
+        warm.decisions,
+    )
 
 
 def test_the_key_covers_constants_options_target_and_compiler(builds, monkeypatch):
@@ -47,8 +55,15 @@ def test_the_key_covers_constants_options_target_and_compiler(builds, monkeypatc
         xlapy.compile(text, "cpu", xlapy.Options(**options))
         return len(cache.entries()) > before
 
-    assert [is_new(), is_new(), is_new(tf32=True), is_new(TEXT.replace("3, 0", "3, -0"))] == [True, False, True, True]
-    assert_same(run(TEXT.replace("3, 0", "3, -0"), X, backend="cpu"), [EXPECTED * np.float32([1, 1, 1, -1])])
+    assert [is_new(), is_new(), is_new(tf32=True), is_new(TEXT.replace("3, 0", "3, -0"))] == [
+        True,
+        False,
+        True,
+        True,
+    ]
+    assert_same(
+        run(TEXT.replace("3, 0", "3, -0"), X, backend="cpu"), [EXPECTED * np.float32([1, 1, 1, -1])]
+    )
     assert len(builds) == 1  # The kernel is the same in all.
     target = Cpu().target()
     monkeypatch.setattr(Cpu, "target", lambda self: target + ",-prefer-256-bit")
@@ -58,7 +73,9 @@ def test_the_key_covers_constants_options_target_and_compiler(builds, monkeypatc
     assert len(builds) == 3
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b""])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b""]
+)
 def test_a_damaged_entry_is_a_miss(builds, damage):
     xlapy.compile(TEXT, "cpu")
     for path, _ in cache.entries():
@@ -102,4 +119,7 @@ text = "ENTRY e { x = f32[2] parameter(0) y = s32[3] parameter(1) a = f32[2] neg
 results = xlapy.compile(text, "cpu")(numpy.float32([1, 2]), numpy.int32([0, 1, 2]))
 print(*map(numpy.asarray, results), "numba" in sys.modules, multiprocessing.active_children())
 """)
-    assert python(script, XLAPY_CACHE_DIR=tmp_path).splitlines() == ["started", "[-1. -2.] [-1 -2 -3] False []"]
+    assert python(script, XLAPY_CACHE_DIR=tmp_path).splitlines() == [
+        "started",
+        "[-1. -2.] [-1 -2 -3] False []",
+    ]

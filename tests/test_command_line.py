@@ -28,14 +28,20 @@ def test_explain_gives_decisions_module_and_kernels(tmp_path, capsys):
 
 def test_an_error_is_one_line(tmp_path, capsys):
     (tmp_path / "m.hlo").write_text(TEXT.replace("negate", "neg"))
-    assert main(["run", str(tmp_path / "m.hlo")]) == main(["run", str(tmp_path / "absent.hlo")]) == 1
+    assert (
+        main(["run", str(tmp_path / "m.hlo")]) == main(["run", str(tmp_path / "absent.hlo")]) == 1
+    )
     assert len(capsys.readouterr().err.splitlines()) == 2
 
 
 def test_cache_shows_and_clears(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("XLAPY_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "m.hlo").write_text(TEXT)
-    for command in ["run", str(tmp_path / "m.hlo"), "--backend", "sim"], ["cache"], ["cache", "--clear"]:
+    for command in (
+        ["run", str(tmp_path / "m.hlo"), "--backend", "sim"],
+        ["cache"],
+        ["cache", "--clear"],
+    ):
         main(command)
     before, after = capsys.readouterr().out.splitlines()[-2:]
     assert ": 1 entries" in before
@@ -48,7 +54,11 @@ def test_the_example_shows_a_kernel_and_agrees_with_numpy():
     assert "agrees with NumPy" in printed
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
 def test_the_examples_in_the_docs_are_true(page):
-    examples = doctest.DocTestParser().get_doctest(page.read_text().replace("```", ""), {}, page.name, str(page), 0)
+    examples = doctest.DocTestParser().get_doctest(
+        page.read_text().replace("```", ""), {}, page.name, str(page), 0
+    )
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0

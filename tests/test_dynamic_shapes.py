@@ -26,22 +26,32 @@ CASES = {
     "y = s32[] get-dimension-size(x), dimensions={0}": lambda x: np.int32(len(x)),
     "y = f32[2] reduce(x, zero), dimensions={0}, to_apply=add_f32": lambda x: x.sum(0),
     "y = f32[2,2] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}": lambda x: x.T @ x,
-    "y = f32[<=6,<=6] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}": lambda x: x @ x.T,
+    "y = f32[<=6,<=6] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={1}": lambda x: (
+        x @ x.T
+    ),
     "y = f32[<=12] reshape(x)": np.ravel,
-    "t = f32[2,<=6] transpose(x), dimensions={1,0}; y = f32[<=12] reshape(t)": lambda x: x.T.ravel(),
+    "t = f32[2,<=6] transpose(x), dimensions={1,0}; y = f32[<=12] reshape(t)": lambda x: (
+        x.T.ravel()
+    ),
     "y = f32[3,<=6,2] broadcast(x), dimensions={1,2}": lambda x: np.stack([x] * 3),
     "y = f32[<=12,2] concatenate(x, x), dimensions={0}": lambda x: np.concatenate([x, x]),
     "y = f32[<=3,2] slice(x), slice={[1:6:2], [0:2]}": lambda x: x[1::2],
     "y = f32[<=9,2] pad(x, zero), padding=1_2x0_0": lambda x: np.pad(x, ((1, 2), (0, 0))),
     "y = f32[<=6,2] sort(x), dimensions={0}, to_apply=less": lambda x: np.sort(x, 0),
-    "y = f32[<=5,2] reduce-window(x, zero), window={size=2x1}, to_apply=add_f32": lambda x: x[1:] + x[:-1],
+    "y = f32[<=5,2] reduce-window(x, zero), window={size=2x1}, to_apply=add_f32": lambda x: (
+        x[1:] + x[:-1]
+    ),
     "p = pred[] constant(true); y = f32[<=6,2] conditional(p, x, x), true_computation=flip, false_computation=flip": np.flipud,
     "s = (s32[], f32[<=6,2]) tuple(one, x); w = (s32[], f32[<=6,2]) while(s), condition=more, body=turn;"
     "y = f32[<=6,2] get-tuple-element(w), index=1": lambda x: x + x[::-1],
     "i = s32[2] constant({0, 9}); y = f32[2,2] gather(x, i), offset_dims={1}, collapsed_slice_dims={0},"
     " start_index_map={0}, index_vector_dim=1, slice_sizes={1,2}": lambda x: x[[0, -1]],
-    "i = s32[] constant(9); y = f32[1,2] dynamic-slice(x, i, i), dynamic_slice_sizes={1,2}": lambda x: x[-1:],
-    "z = f32[7,2] broadcast(zero), dimensions={}; y = f32[7,2] dynamic-update-slice(z, x, one, one)": lambda x: np.pad(x, ((1, 6 - len(x)), (0, 0))),
+    "i = s32[] constant(9); y = f32[1,2] dynamic-slice(x, i, i), dynamic_slice_sizes={1,2}": lambda x: (
+        x[-1:]
+    ),
+    "z = f32[7,2] broadcast(zero), dimensions={}; y = f32[7,2] dynamic-update-slice(z, x, one, one)": lambda x: (
+        np.pad(x, ((1, 6 - len(x)), (0, 0)))
+    ),
 }
 
 

@@ -8,7 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, assert_same, check, lowered, module_of, normal, on_compiled_backends, run, whole
+from support import (
+    ROOT,
+    assert_same,
+    check,
+    lowered,
+    module_of,
+    normal,
+    on_compiled_backends,
+    run,
+    whole,
+)
 
 import xlapy
 from xlapy.device import H100
@@ -85,7 +95,9 @@ def test_an_expensive_producer_is_not_recomputed_and_the_decision_has_both_costs
     (refusal,) = (d for d in executable.decisions if not d.fused and d.kind == "producer")
     assert refusal.fused_seconds > refusal.unfused_seconds > 0
     assert "slower" in str(refusal)
-    assert all(d.fused_seconds <= d.unfused_seconds and d.reason for d in executable.decisions if d.fused)
+    assert all(
+        d.fused_seconds <= d.unfused_seconds and d.reason for d in executable.decisions if d.fused
+    )
 
 
 def test_kernels_are_not_merged_around_a_third():
@@ -104,7 +116,14 @@ def test_the_cost_model_the_device_the_worklist_and_the_fuel_steer_fusion():
     assert count(worklist=lambda computation: []) == 3
     assert [count(fusion_fuel=n) for n in range(3)] == [3, 2, 1]
     slow_launches = replace(H100, launch_cost=1.0)
-    assert len(planned(lambda v, x: x * jnp.tan(v), (4096,), (4096, 4096), device=slow_launches).kernels) == 1
+    assert (
+        len(
+            planned(
+                lambda v, x: x * jnp.tan(v), (4096,), (4096, 4096), device=slow_launches
+            ).kernels
+        )
+        == 1
+    )
 
 
 def test_equal_layers_share_their_kernels():
@@ -122,11 +141,24 @@ def test_equal_layers_share_their_kernels():
 @pytest.mark.parametrize("dims", [(67, 130), (128, 64), (3, 40, 24)])
 def test_transposes_with_ragged_edges(backend, dims):
     x, y = whole(*dims), whole(*dims[::-1], dtype=jnp.bfloat16)
-    check(module_of(lambda x, y: builder.convert(builder.transpose(x, range(len(dims))[::-1]), y.array.dtype) + y, x, y), x, y, backend=backend)
+    check(
+        module_of(
+            lambda x, y: (
+                builder.convert(builder.transpose(x, range(len(dims))[::-1]), y.array.dtype) + y
+            ),
+            x,
+            y,
+        ),
+        x,
+        y,
+        backend=backend,
+    )
 
 
 @on_compiled_backends
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 300, 70), (37, 65, 41), (64, 9000, 16), (130, 33, 1)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 300, 70), (37, 65, 41), (64, 9000, 16), (130, 33, 1)]
+)
 @pytest.mark.parametrize("spec", ["mk,kn->mn", "km,nk->mn"])
 def test_products_against_numpy(backend, m, k, n, spec):
     sizes = {"m": m, "k": k, "n": n}
@@ -138,5 +170,10 @@ def test_products_against_numpy(backend, m, k, n, spec):
 @on_compiled_backends
 def test_packed_weights_are_dequantised_inside_the_product(backend):
     x, q, scales = whole(1, 256), whole(256, 96, dtype=jnp.int4), whole(4, 96)
-    text = lowered(lambda x, q, s: x @ (q.astype(x.dtype).reshape(4, 64, 96) * s[:, None]).reshape(256, 96), x, q, scales)
+    text = lowered(
+        lambda x, q, s: x @ (q.astype(x.dtype).reshape(4, 64, 96) * s[:, None]).reshape(256, 96),
+        x,
+        q,
+        scales,
+    )
     assert check(text, x, q, scales, backend=backend).program.temporary_bytes == 0

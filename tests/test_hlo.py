@@ -47,7 +47,9 @@ def test_the_text_of_a_constant_keeps_every_bit(dtype):
         lambda text: text.replace("\n", "\r\n"),
         lambda text: "\ufeff" + text,
         lambda text: text.replace(" = ", "\t=\t").replace("\n", " \n\n\t"),
-        lambda text: "// saved by hand\n" + text.replace("\n", " // note\n").replace(", b)", ", /*rhs*/ b)"),
+        lambda text: (
+            "// saved by hand\n" + text.replace("\n", " // note\n").replace(", b)", ", /*rhs*/ b)")
+        ),
         lambda text: text.replace("multiply(x, b)", "multiply(f32[2,3]{1,0} %x, f32[2,3] %b)"),
     ],
     ids=["crlf", "bom", "tabs", "comments", "long form"],
@@ -61,15 +63,24 @@ def test_how_a_file_is_saved_changes_nothing(respell):
     [
         ("x = f32[4] parameter(0); y = f32[4] add(x)", "line 9.*takes 2 operands, not 1"),
         ("x = f32[4] parameter(0); y = f32[4] and(x, x)", "line 9.*does not accept f32"),
-        ("x = f32[4] parameter(0); y = f32[4] negate(x), flavour=1", "line 9.*unknown attribute flavour"),
-        ("x = f32[4] parameter(0); y = f32[4] transpose(x), dimensions={a}", "line 9.*cannot read dimensions"),
+        (
+            "x = f32[4] parameter(0); y = f32[4] negate(x), flavour=1",
+            "line 9.*unknown attribute flavour",
+        ),
+        (
+            "x = f32[4] parameter(0); y = f32[4] transpose(x), dimensions={a}",
+            "line 9.*cannot read dimensions",
+        ),
         ("x = (f32[4]) parameter(0); y = f32[4] negate(x)", "line 9.*arrays, not tuples"),
         ("x = s8[] constant(300)", "line 8.*300 is out of range"),
         ("x = f32[2,2] constant({{1, 2, 3}, {4}})", "line 8.*braces"),
         ("x = f32[4]{1} parameter(0)", "line 8.*layout"),
         ("x = f33[4] parameter(0)", "line 8.*unknown element type"),
         ("x = f32[] parameter(0); y = f32[] parameter(0)", "line 9.*parameter 0 twice"),
-        ("x = f32[4] parameter(0); y = f32[] reduce(x, x), dimensions={0}, to_apply=add", "line 9.*initial value"),
+        (
+            "x = f32[4] parameter(0); y = f32[] reduce(x, x), dimensions={0}, to_apply=add",
+            "line 9.*initial value",
+        ),
     ],
 )
 def test_bad_hlo_names_its_line_and_cause(body, message):
@@ -84,7 +95,9 @@ def test_everything_unsupported_is_listed_at_once():
     )
     with pytest.raises(UnsupportedError) as caught:
         xlapy.compile(text, "sim")
-    assert all(part in str(caught.value) for part in ("all-reduce", "'mine'", "all-gather", "line 11"))
+    assert all(
+        part in str(caught.value) for part in ("all-reduce", "'mine'", "all-gather", "line 11")
+    )
 
 
 @settings(max_examples=300)
@@ -119,7 +132,9 @@ MALFORMED = {
 
 
 @needs_shared
-@pytest.mark.parametrize("name", sorted(path.stem for path in SHARED.glob("conformance/malformed/*.hlo")))
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for path in SHARED.glob("conformance/malformed/*.hlo"))
+)
 def test_malformed_files_get_their_stated_outcome(name):
     text, x = (SHARED / f"conformance/malformed/{name}.hlo").read_text(), np.float32([1, 2, 3, 4])
     if isinstance(MALFORMED[name], str):
@@ -142,9 +157,27 @@ def test_stablehlo_runs_with_jaxlib_and_is_explained_without(monkeypatch):
 
 
 def test_names_from_the_input_never_become_code():
-    names = ["lambda", "load", "cuda", "block", "k0", "step0", "f32", "out", "range", "a.b", "a-b", "a_b", "__import__", "_"]
+    names = [
+        "lambda",
+        "load",
+        "cuda",
+        "block",
+        "k0",
+        "step0",
+        "f32",
+        "out",
+        "range",
+        "a.b",
+        "a-b",
+        "a_b",
+        "__import__",
+        "_",
+    ]
     lines = ["thread = f32[64] parameter(0)"]
-    lines += [f"{new} = f32[64] add({old}, thread)" for old, new in zip(["thread", *names], names, strict=False)]
+    lines += [
+        f"{new} = f32[64] add({old}, thread)"
+        for old, new in zip(["thread", *names], names, strict=False)
+    ]
     x = np.arange(64, dtype=np.float32)
     for backend in "sim", "cpu":
         assert_same(run(hlo(";".join(lines)), x, backend=backend), [x * (len(names) + 1)])
@@ -179,7 +212,9 @@ def test_an_invalid_graph_is_refused_but_still_prints(damage):
 
 
 def test_the_fingerprint_ignores_names_and_covers_every_bit():
-    assert fingerprint(xlapy.parse(SUM.replace(" y", " w").replace("y =", "w =").replace("(y", "(w"))) == fingerprint(xlapy.parse(SUM))
+    assert fingerprint(
+        xlapy.parse(SUM.replace(" y", " w").replace("y =", "w =").replace("(y", "(w"))
+    ) == fingerprint(xlapy.parse(SUM))
     values = [np.zeros(1200, np.float32) for _ in range(5)]
     values[1][600], values[2][600] = -0.0, np.nan
     values[3].view(np.uint32)[600] = 0x7FC00001
@@ -189,7 +224,9 @@ def test_the_fingerprint_ignores_names_and_covers_every_bit():
 
 def test_the_fingerprint_is_the_same_in_every_process():
     script = f"import xlapy; from xlapy.hlo.fingerprint import *; print(fingerprint(xlapy.parse({SUM!r})))"
-    assert {python("-c", script, PYTHONHASHSEED=seed).strip() for seed in (1, 2)} == {fingerprint(xlapy.parse(SUM))}
+    assert {python("-c", script, PYTHONHASHSEED=seed).strip() for seed in (1, 2)} == {
+        fingerprint(xlapy.parse(SUM))
+    }
 
 
 def test_an_operand_may_repeat_and_keeps_its_order():
@@ -209,9 +246,15 @@ def test_reads_what_jax_prints_with_source_locations():
 
 @pytest.mark.parametrize(
     ("order", "ranks"),
-    [("TOTAL", [0, 1, 2, 3, 4, 5]), ("WEAK", [9, 1, 2, 2, 4, 9]), ("PARTIAL", [np.nan, 1, 2, 2, 4, np.nan])],
+    [
+        ("TOTAL", [0, 1, 2, 3, 4, 5]),
+        ("WEAK", [9, 1, 2, 2, 4, 9]),
+        ("PARTIAL", [np.nan, 1, 2, 2, 4, np.nan]),
+    ],
 )
 def test_the_newer_spelling_of_comparison_orders(order, ranks):
-    text = hlo(f"x = f32[6,6] parameter(0); y = f32[6,6] parameter(1); z = pred[6,6] compare(x, y), direction=LT, order={order}")
+    text = hlo(
+        f"x = f32[6,6] parameter(0); y = f32[6,6] parameter(1); z = pred[6,6] compare(x, y), direction=LT, order={order}"
+    )
     values = np.float32([-np.nan, -np.inf, -0.0, 0.0, np.inf, np.nan])
     assert_same(run(text, *np.meshgrid(values, values)), [np.less(*np.meshgrid(ranks, ranks))])

@@ -1,6 +1,5 @@
 """Indexing maps against enumeration, and against the results that XLA's own tests expect."""
 
-
 import json
 from dataclasses import replace
 
@@ -13,11 +12,20 @@ from support import SHARED, hlo, needs_shared
 import xlapy
 from xlapy.errors import ParseError
 from xlapy.hlo.ops.movement import reshape_index
-from xlapy.indexing import Constraint, IndexingMap, Interval, Variable, simplify, simplify_constraint
+from xlapy.indexing import (
+    Constraint,
+    IndexingMap,
+    Interval,
+    Variable,
+    simplify,
+    simplify_constraint,
+)
 from xlapy.indexing.expression import Division, add_terms
 from xlapy.indexing.simplifier import RULES
 
-intervals = st.builds(lambda lower, size: Interval(lower, lower + size), st.integers(-12, 12), st.integers(0, 24))
+intervals = st.builds(
+    lambda lower, size: Interval(lower, lower + size), st.integers(-12, 12), st.integers(0, 24)
+)
 divisors = st.sampled_from([2, 3, 4, 6, 8, 12, 1, 48])
 
 
@@ -28,7 +36,9 @@ def expressions(variables):
             st.builds(add_terms, st.lists(term, min_size=1, max_size=3), st.integers(-9, 9)),
             st.builds(lambda x, m: x // m, parts, divisors),
             st.builds(lambda x, m: x % m, parts, divisors),
-            st.builds(lambda x, m, k: x // m * m * k + x % m, parts, divisors, st.sampled_from([1, 2])),
+            st.builds(
+                lambda x, m, k: x // m * m * k + x % m, parts, divisors, st.sampled_from([1, 2])
+            ),
             st.builds(lambda x, m, n: x // m % n * m + x % m, parts, divisors, divisors),
             st.builds(lambda x, m, y, n: (x // m + y) // n, parts, divisors, parts, divisors),
             st.builds(lambda x, m, n, y: (x % (m * n) + y) % m, parts, divisors, divisors, parts),
@@ -44,7 +54,12 @@ def maps(draw, dimensions=2, results=2):
     ds = tuple(Variable(f"d{n}", draw(intervals)) for n in range(dimensions))
     ss = tuple(Variable(f"s{n}", draw(intervals)) for n in range(draw(st.integers(0, 1))))
     parts = expressions(ds + ss)
-    stride = st.builds(lambda v, k, r: Constraint(v % k, Interval(r % k, r % k)), st.sampled_from(ds + ss), divisors, divisors)
+    stride = st.builds(
+        lambda v, k, r: Constraint(v % k, Interval(r % k, r % k)),
+        st.sampled_from(ds + ss),
+        divisors,
+        divisors,
+    )
     constraints = draw(st.lists(st.builds(Constraint, parts, intervals) | stride, max_size=2))
     return IndexingMap(ds, tuple(draw(parts) for _ in range(results)), ss, (), tuple(constraints))
 
@@ -53,7 +68,9 @@ any_expression = maps(results=1).map(lambda m: m.results[0])
 
 
 def grid(variables):
-    axes = np.meshgrid(*(np.arange(v.range.lower, v.range.upper + 1) for v in variables), indexing="ij")
+    axes = np.meshgrid(
+        *(np.arange(v.range.lower, v.range.upper + 1) for v in variables), indexing="ij"
+    )
     return dict(zip(variables, axes, strict=True))
 
 
@@ -71,7 +88,9 @@ def table(m, keep=None):
     for constraint in m.constraints:
         feasible &= holds(constraint, point)
     columns = [*list(point.values())[:keep], *(r.evaluate(point) for r in m.results)]
-    return set(zip(*(np.broadcast_to(c, feasible.shape)[feasible].tolist() for c in columns), strict=True))
+    return set(
+        zip(*(np.broadcast_to(c, feasible.shape)[feasible].tolist() for c in columns), strict=True)
+    )
 
 
 def assert_equal_everywhere(a, b):
@@ -121,7 +140,10 @@ def test_simplifying_keeps_values_adds_no_division_and_settles(x):
 @given(any_expression, intervals)
 def test_a_simplified_constraint_holds_at_the_same_points(x, bounds):
     point = grid(list(x.variables))
-    assert np.all(holds(Constraint(x, bounds), point) == holds(simplify_constraint(Constraint(x, bounds)), point))
+    assert np.all(
+        holds(Constraint(x, bounds), point)
+        == holds(simplify_constraint(Constraint(x, bounds)), point)
+    )
 
 
 @settings(max_examples=150)
@@ -139,7 +161,9 @@ def test_composition_is_a_join(consumer, producer):
     reached = {}
     for *index, a, b in table(producer, 2):
         reached.setdefault(tuple(index), set()).add((a, b))
-    expected = {(d, *end) for d, *index in table(consumer, 1) for end in reached.get(tuple(index), ())}
+    expected = {
+        (d, *end) for d, *index in table(consumer, 1) for end in reached.get(tuple(index), ())
+    }
     assert table(consumer.compose(producer), 1) == expected
 
 
@@ -171,13 +195,27 @@ def test_a_reshape_and_its_inverse_cancel(shapes):
     assert there.compose(back).simplify().results == tuple(map(simplify, there.dimensions))
 
 
-@pytest.mark.parametrize("text", ["", "(d0) -> (d0)", "(d0) -> (d1), domain: d0 in [0, 1]", "(d0) -> (d0 * d0), domain: d0 in [0, 1]", "(d0) -> (d0 mod 0), domain: d0 in [0, 1]", "() -> (" + "(" * 5000])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "(d0) -> (d0)",
+        "(d0) -> (d1), domain: d0 in [0, 1]",
+        "(d0) -> (d0 * d0), domain: d0 in [0, 1]",
+        "(d0) -> (d0 mod 0), domain: d0 in [0, 1]",
+        "() -> (" + "(" * 5000,
+    ],
+)
 def test_bad_text_is_a_parse_error(text):
     with pytest.raises(ParseError):
         IndexingMap.parse(text)
 
 
-FACTS = json.loads((SHARED / "conformance/indexing_maps.json").read_text())["facts"] if SHARED.exists() else []
+FACTS = (
+    json.loads((SHARED / "conformance/indexing_maps.json").read_text())["facts"]
+    if SHARED.exists()
+    else []
+)
 
 
 def assert_as_simple(ours, text):
@@ -187,7 +225,9 @@ def assert_as_simple(ours, text):
         return
     assert len(ours.constraints) <= len(theirs.constraints)
     assert sum(r.divisions for r in ours.results) <= sum(r.divisions for r in theirs.results)
-    assert all(b.range.contains(a.range) for a, b in zip(ours.variables, theirs.variables, strict=True))
+    assert all(
+        b.range.contains(a.range) for a, b in zip(ours.variables, theirs.variables, strict=True)
+    )
     generator = np.random.default_rng(0)
     samples = [generator.integers(v.range.lower, v.range.upper + 1, 4000) for v in theirs.variables]
     outcomes = []
@@ -209,7 +249,9 @@ def test_reaches_what_xla_reaches(fact):
         for m, expected in zip(ours, fact["operand_maps"], strict=True):
             # XLA leaves out that an update is read only inside its window.
             is_update = x.op.opcode == "dynamic-update-slice"
-            assert_as_simple(replace(m, constraints=()).simplify() if is_update else m.simplify(), expected)
+            assert_as_simple(
+                replace(m, constraints=()).simplify() if is_update else m.simplify(), expected
+            )
     elif fact["kind"] == "compose":
         composed = IndexingMap.parse(fact["consumer"]).compose(IndexingMap.parse(fact["producer"]))
         assert_as_simple(composed, fact["composed"])

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from support import assert_same, check, hlo, lowered, normal, on_all_backends, on_compiled_backends, run, run_on_xla, whole
+from support import (
+    assert_same,
+    check,
+    hlo,
+    lowered,
+    normal,
+    on_all_backends,
+    on_compiled_backends,
+    run,
+    run_on_xla,
+    whole,
+)
 
 import xlapy
 
@@ -20,14 +31,20 @@ def agrees(function, *arguments, backend, tolerance=0.0, platform="cpu"):
 
 def with_ties_and_nans(*dims):
     x = whole(*dims, low=-50, high=50)
-    x.flat[:: 17], x.flat[3::29], x.flat[5::31] = np.nan, -0.0, -np.inf
+    x.flat[::17], x.flat[3::29], x.flat[5::31] = np.nan, -0.0, -np.inf
     return x
 
 
 @on_all_backends
-@pytest.mark.parametrize(("dims", "axis"), [((2,), 0), ((1000,), 0), ((2, 9001), 1), ((700, 3), 1), ((33, 5), 0)])
+@pytest.mark.parametrize(
+    ("dims", "axis"), [((2,), 0), ((1000,), 0), ((2, 9001), 1), ((700, 3), 1), ((33, 5), 0)]
+)
 def test_sort_is_stable(backend, dims, axis):
-    agrees(lambda x: (jnp.sort(x, axis), jnp.argsort(x, axis, descending=True)), with_ties_and_nans(*dims), backend=backend)
+    agrees(
+        lambda x: (jnp.sort(x, axis), jnp.argsort(x, axis, descending=True)),
+        with_ties_and_nans(*dims),
+        backend=backend,
+    )
 
 
 @on_compiled_backends
@@ -35,14 +52,22 @@ def test_sort_is_stable(backend, dims, axis):
 @pytest.mark.parametrize("dtype", [np.float32, np.uint32, np.int64])
 def test_top_k_prefers_the_earlier_of_equals(backend, length, k, dtype):
     with jax.enable_x64():
-        agrees(partial(lax.top_k, k=k), whole(3, length, dtype=dtype, low=-300, high=300), backend=backend)
+        agrees(
+            partial(lax.top_k, k=k),
+            whole(3, length, dtype=dtype, low=-300, high=300),
+            backend=backend,
+        )
 
 
 @on_all_backends
 @pytest.mark.parametrize(("dims", "axis"), [((70_001,), 0), ((5, 333), 1), ((600, 12), 0)])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_cumulative_sums_and_maxima(backend, dims, axis, reverse):
-    agrees(lambda x: (lax.cumsum(x * 2, axis, reverse), lax.cummax(x, axis, reverse) + 1), whole(*dims), backend=backend)
+    agrees(
+        lambda x: (lax.cumsum(x * 2, axis, reverse), lax.cummax(x, axis, reverse) + 1),
+        whole(*dims),
+        backend=backend,
+    )
 
 
 def test_a_cumulative_sum_is_linear_work():
@@ -56,7 +81,9 @@ def test_a_cumulative_sum_is_linear_work():
 @on_all_backends
 def test_pooling_and_its_gradient(backend):
     def pool(x):
-        return (lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME") ** 2).sum()
+        return (
+            lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME") ** 2
+        ).sum()
 
     agrees(jax.value_and_grad(pool), whole(2, 9, 10, 4), backend=backend)
 
@@ -69,7 +96,10 @@ def test_segment_sum_applies_every_duplicate_and_drops_strays(backend, determini
     expected = np.stack([rows[segments == n].sum(0, dtype) for n in range(5)])
     text = lowered(lambda x, s: jax.ops.segment_sum(x, s, 5), rows, segments)
     assert_same(run(text, rows, segments, backend=backend, deterministic=deterministic), [expected])
-    sources = [k.source for k in xlapy.compile(text, backend, xlapy.Options(deterministic=deterministic)).kernels]
+    sources = [
+        k.source
+        for k in xlapy.compile(text, backend, xlapy.Options(deterministic=deterministic)).kernels
+    ]
     assert any("atomic" in source for source in sources) == (backend != "cpu" and not deterministic)
 
 
@@ -87,7 +117,9 @@ def test_fourier_transforms(backend, length):
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_linear_algebra_as_lowered_for_lapack_and_cusolver(backend, platform, dtype):
-    a = (normal(2, 7, 7) + (1j if dtype is np.complex64 else 0) * normal(2, 7, 7, seed=1)).astype(dtype)
+    a = (normal(2, 7, 7) + (1j if dtype is np.complex64 else 0) * normal(2, 7, 7, seed=1)).astype(
+        dtype
+    )
 
     def solve(a):
         factor = jnp.linalg.cholesky(a @ a.conj().mT + jnp.eye(7))
@@ -102,10 +134,15 @@ def test_cholesky_of_an_indefinite_matrix_is_nan(backend):
 
 
 @pytest.mark.parametrize("backend", ["interpreter", "cpu"])
-@pytest.mark.parametrize(("algorithm", "words"), [("rng_three_fry", 2), ("rng_philox", 2), ("rng_philox", 3), ("rng_default", 2)])
+@pytest.mark.parametrize(
+    ("algorithm", "words"),
+    [("rng_three_fry", 2), ("rng_philox", 2), ("rng_philox", 3), ("rng_default", 2)],
+)
 @pytest.mark.parametrize("shape", ["u32[3,5]", "u64[3]", "u8[3,2]"])
 def test_random_bits_are_those_of_xla(backend, algorithm, words, shape):
-    text = hlo(f"s = u64[{words}] parameter(0); r = (u64[{words}], {shape}) rng-bit-generator(s), algorithm={algorithm}")
+    text = hlo(
+        f"s = u64[{words}] parameter(0); r = (u64[{words}], {shape}) rng-bit-generator(s), algorithm={algorithm}"
+    )
     state = np.uint64([0x1234567890ABCDEF, 2**64 - 2, 7][:words])
     assert_same(run(text, state, backend=backend), run_on_xla(text, state))
 
@@ -114,7 +151,9 @@ def test_random_bits_are_those_of_xla(backend, algorithm, words, shape):
 def test_placement_allocation_checkpoints_and_bitcasts(backend):
     def program(x):
         hosted = jax.device_put(jax.device_put(x, jax.memory.Space.Host), jax.memory.Space.Device)
-        filled = lax.empty((2, 4), x.dtype).at[0].set(hosted).at[1].set(lax.optimization_barrier(x * 2))
+        filled = (
+            lax.empty((2, 4), x.dtype).at[0].set(hosted).at[1].set(lax.optimization_barrier(x * 2))
+        )
         return filled, lax.bitcast_convert_type(x, jnp.uint8)
 
     x = normal(4)

@@ -39,19 +39,29 @@ def test_a_rule_can_be_turned_off_and_a_misspelt_name_is_an_error():
 @on_compiled_backends
 def test_identities_of_real_numbers_are_not_applied_to_floats(backend):
     x = np.float32([-0.0, 0.0, np.inf, np.nan, 1.5, 3e38])
-    module = module_of(lambda x: [x + 0, x * 0, x - x, x / x, 0 - x, (x + 1e8) - 1e8, x / 3, x / 2**-130], x)
-    for got, expected in zip(run(module, x, backend=backend), run(module, x, backend="interpreter"), strict=True):
-        assert_same([got, np.signbit(got) & (got == 0)], [expected, np.signbit(expected) & (expected == 0)])
+    module = module_of(
+        lambda x: [x + 0, x * 0, x - x, x / x, 0 - x, (x + 1e8) - 1e8, x / 3, x / 2**-130], x
+    )
+    for got, expected in zip(
+        run(module, x, backend=backend), run(module, x, backend="interpreter"), strict=True
+    ):
+        assert_same(
+            [got, np.signbit(got) & (got == 0)], [expected, np.signbit(expected) & (expected == 0)]
+        )
 
 
 def test_equal_work_is_done_once_even_with_separate_combiners():
     x = normal(40, 50)
-    module = module_of(lambda x: builder.reduce("add", x * x, [1]) - builder.reduce("add", x * x, [1]), x)
+    module = module_of(
+        lambda x: builder.reduce("add", x * x, [1]) - builder.reduce("add", x * x, [1]), x
+    )
     assert [opcodes(module).count(name) for name in ("multiply", "reduce")] == [1, 1]
 
 
 def test_constants_fold_and_dead_code_goes():
-    text = hlo("x = f32[] parameter(0); a = f32[] constant(2); s = f32[] sqrt(a); d = f32[] tanh(x); y = f32[] multiply(x, s)")
+    text = hlo(
+        "x = f32[] parameter(0); a = f32[] constant(2); s = f32[] sqrt(a); d = f32[] tanh(x); y = f32[] multiply(x, s)"
+    )
     assert not {"sqrt", "tanh"} & set(opcodes(text))
     assert_same(run(text, np.float32(3)), [np.float32(3) * np.sqrt(np.float32(2))])
 
@@ -67,14 +77,19 @@ def test_a_product_skips_its_rounding_only_if_it_has_one_reader():
 
 def test_every_instruction_knows_its_origin():
     callee = "f { p = f32[8,9] parameter(0) t = f32[9,8] transpose(p), dimensions={1,0} }"
-    text = hlo("x = f32[8,9] parameter(0); c = f32[9,8] call(x), to_apply=f; e = f32[9,8] tanh(c)", before=callee)
+    text = hlo(
+        "x = f32[8,9] parameter(0); c = f32[9,8] call(x), to_apply=f; e = f32[9,8] tanh(c)",
+        before=callee,
+    )
     lines = text.splitlines()
     for x in xlapy.compile(text, "sim").module.instructions():
         assert f"{x.origin.name} = " in lines[x.origin.line - 1]
 
 
 @on_compiled_backends
-@pytest.mark.parametrize(("dims", "axes"), [((300_001,), [0]), ((70_000, 6), [0]), ((3, 9, 40_000), [0, 2])])
+@pytest.mark.parametrize(
+    ("dims", "axes"), [((300_001,), [0]), ((70_000, 6), [0]), ((3, 9, 40_000), [0, 2])]
+)
 def test_a_long_reduction_is_split_and_still_takes_its_initial_value_once(backend, dims, axes):
     x = whole(*dims)
 
@@ -102,7 +117,9 @@ def test_reading_each_step_at_two_places_does_not_blow_up():
 
     def steps(x):
         for _ in range(30):
-            x = builder.slice_axis(x, 0, 1, x.array.size) + builder.slice_axis(x, 0, 0, x.array.size - 1)
+            x = builder.slice_axis(x, 0, 1, x.array.size) + builder.slice_axis(
+                x, 0, 0, x.array.size - 1
+            )
         return x
 
     check(module_of(steps, x), x)

@@ -74,7 +74,12 @@ def test_xla_parses_the_optimised_module(program):
 
 @pytest.mark.parametrize(
     "kinds",
-    [["gather", "binary"], ["convolution"], ["conditional", "loop"], ["pool", "dot", "pad", "sort"]],
+    [
+        ["gather", "binary"],
+        ["convolution"],
+        ["conditional", "loop"],
+        ["pool", "dot", "pad", "sort"],
+    ],
     ids=lambda kinds: kinds[0],
 )
 @given(data=st.data())

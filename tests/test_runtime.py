@@ -10,7 +10,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
-from support import HAS_GPU, assert_same, check, hlo, lowered, normal, on_all_backends, on_compiled_backends, run, whole
+from support import (
+    HAS_GPU,
+    assert_same,
+    check,
+    hlo,
+    lowered,
+    normal,
+    on_all_backends,
+    on_compiled_backends,
+    run,
+    whole,
+)
 
 import xlapy
 from xlapy.errors import ArgumentError
@@ -25,8 +36,14 @@ DONATING = ", input_output_alias={ {}: (0, {}, may-alias) }"
     ("arguments", "message"),
     [
         ([normal(4, 6)], r"takes 2 arguments \(f32\[4,6\], f32\[4,6\]\), but was given 1"),
-        ([normal(4, 6), normal(6, 4)], r"argument 1 \(y\) must be f32\[4,6\], but it is f32\[6,4\]"),
-        ([normal(4, 6, dtype=float), normal(4, 6)], r"argument 0 \(x\) must be f32\[4,6\], but it is f64"),
+        (
+            [normal(4, 6), normal(6, 4)],
+            r"argument 1 \(y\) must be f32\[4,6\], but it is f32\[6,4\]",
+        ),
+        (
+            [normal(4, 6, dtype=float), normal(4, 6)],
+            r"argument 0 \(x\) must be f32\[4,6\], but it is f64",
+        ),
         ([normal(4, 6), "text"], r"argument 1 \(y\).*not an array of numbers"),
         ([None, normal(4, 6)], r"argument 0 \(x\).*NoneType"),
         ([normal(4, 6), [[1], [1, 2]]], r"argument 1 \(y\).*not an array"),
@@ -37,7 +54,9 @@ def test_a_bad_argument_is_named(backend, arguments, message):
         xlapy.compile(hlo(ADD), backend)(*arguments)
 
 
-@pytest.mark.parametrize("bad", [{"text_or_module": b"x"}, {"backend": "tpu"}, {"options": {"tf32": True}}])
+@pytest.mark.parametrize(
+    "bad", [{"text_or_module": b"x"}, {"backend": "tpu"}, {"options": {"tf32": True}}]
+)
 def test_a_bad_request_to_compile_is_our_error(bad):
     with pytest.raises(ArgumentError):
         xlapy.compile(**{"text_or_module": hlo(ADD), "backend": "sim"} | bad)
@@ -54,7 +73,9 @@ def test_any_way_of_storing_an_argument_gives_the_same_answer(backend):
 
 @on_all_backends
 def test_tuples_nest_in_arguments_and_results(backend):
-    text = hlo("t = (s32[], (f32[2])) parameter(0); e = () tuple(); r = ((s32[], (f32[2])), ()) tuple(t, e)")
+    text = hlo(
+        "t = (s32[], (f32[2])) parameter(0); e = () tuple(); r = ((s32[], (f32[2])), ()) tuple(t, e)"
+    )
     (number, (vector,)), empty = xlapy.compile(text, backend)((7, (normal(2),)))
     assert_same([np.asarray(number), np.asarray(vector)], [np.int32(7), normal(2)])
     assert empty == ()
@@ -70,19 +91,32 @@ def test_a_result_is_never_overwritten_by_a_later_call(backend):
 
 @on_compiled_backends
 def test_a_steady_stream_of_calls_allocates_compiles_and_loads_nothing(backend, monkeypatch):
-    text = lowered(lambda x: lax.fori_loop(0, 3, lambda i, x: lax.cond(i > 0, jnp.sort, jnp.tanh, x), x), normal(9))
+    text = lowered(
+        lambda x: lax.fori_loop(0, 3, lambda i, x: lax.cond(i > 0, jnp.sort, jnp.tanh, x), x),
+        normal(9),
+    )
     executable, x = xlapy.compile(text, backend), xlapy.device_put(normal(9), backend)
     called = set()
 
     def watch(frame, event, function):
-        called.add(frame.f_globals["__name__"] if event == "call" else getattr(function, "__name__", ""))
+        called.add(
+            frame.f_globals["__name__"] if event == "call" else getattr(function, "__name__", "")
+        )
 
     sys.setprofile(watch)
     try:
         first = executable(x)
     finally:
         sys.setprofile(None)
-    compiling = "numba", "llvmlite", "xlapy.passes", "xlapy.runtime.build", "xlapy.runtime.cache", "cuModule", "cuGraphInst"
+    compiling = (
+        "numba",
+        "llvmlite",
+        "xlapy.passes",
+        "xlapy.runtime.build",
+        "xlapy.runtime.cache",
+        "cuModule",
+        "cuGraphInst",
+    )
     assert "xlapy.runtime.executable" in called
     assert not [name for name in called if name.startswith(compiling)]
     expected = np.array(first)
@@ -142,10 +176,16 @@ def test_temporaries_share_memory():
 @on_all_backends
 def test_declared_layouts_are_kept_only_on_request_and_then_cost_no_copy(backend):
     header = ", entry_computation_layout={(f32[40,64]{0,1})->f32[64,40]{0,1}}"
-    text = hlo("x = f32[40,64] parameter(0); t = f32[64,40] transpose(x), dimensions={1,0}; y = f32[64,40] negate(t)", header)
+    text = hlo(
+        "x = f32[40,64] parameter(0); t = f32[64,40] transpose(x), dimensions={1,0}; y = f32[64,40] negate(t)",
+        header,
+    )
     x = np.asfortranarray(normal(40, 64))
     for program in text, xlapy.parse(text):
-        plain, kept = (np.asarray(xlapy.compile(program, backend, xlapy.Options(entry_layouts=e))(x)) for e in (False, True))
+        plain, kept = (
+            np.asarray(xlapy.compile(program, backend, xlapy.Options(entry_layouts=e))(x))
+            for e in (False, True)
+        )
         assert_same([plain, kept], [-x.T, -x.T])
         assert plain.flags.c_contiguous
         assert kept.flags.f_contiguous
@@ -156,7 +196,9 @@ def test_declared_layouts_are_kept_only_on_request_and_then_cost_no_copy(backend
 
 
 @on_all_backends
-@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.bfloat16, np.complex64, bool])
+@pytest.mark.parametrize(
+    "dtype", [ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.bfloat16, np.complex64, bool]
+)
 def test_device_put_keeps_values_and_packs_narrow_types(backend, dtype):
     x = whole(3, 7, dtype=dtype)
     array = xlapy.device_put(x, backend).block_until_ready()
@@ -181,13 +223,18 @@ def test_a_gpu_array_goes_to_pytorch_without_a_copy():
     for tensor in torch.from_dlpack(result), torch.as_tensor(result, device="cuda"):
         assert tensor.data_ptr() == result._block.address
         assert_same([tensor.cpu().numpy()], [2 * x])
-    assert torch.from_dlpack(xlapy.device_put(x.astype(jnp.bfloat16), "cuda")).dtype == torch.bfloat16
+    assert (
+        torch.from_dlpack(xlapy.device_put(x.astype(jnp.bfloat16), "cuda")).dtype == torch.bfloat16
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", *["cuda"] * HAS_GPU])
 def test_threads_may_call_executables_at_once(backend):
     x = whole(300, 2000)
-    executables = [xlapy.compile(lowered(lambda x: jnp.flip(jnp.cumsum(x, 1)) + x, x), backend) for _ in range(2)]
+    executables = [
+        xlapy.compile(lowered(lambda x: jnp.flip(jnp.cumsum(x, 1)) + x, x), backend)
+        for _ in range(2)
+    ]
     expected = np.flip(np.cumsum(x, 1)) + x
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda n: np.asarray(executables[n % 2](x * n)), range(40))

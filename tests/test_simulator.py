@@ -36,7 +36,10 @@ X = np.random.default_rng(0).integers(-9, 9, (200, 1000)).astype(np.float32)
 
 def launch(old="", new=""):
     assert old in ROW_SUM.source
-    out, kernel = np.empty(200, np.float32), replace(ROW_SUM, source=ROW_SUM.source.replace(old, new))
+    out, kernel = (
+        np.empty(200, np.float32),
+        replace(ROW_SUM, source=ROW_SUM.source.replace(old, new)),
+    )
     simulate(kernel, [X.reshape(-1).view(np.uint8), out.view(np.uint8)], [False, True])
     return out
 
@@ -58,11 +61,31 @@ def test_a_masked_lane_that_leaks_gives_nan():
         ("block * 1000", "block * 999", "not a multiple of 4"),
         ("    cuda.syncthreads()\n", "", "race with another thread on shared"),
         ("thread % 32 == 0", "thread % 16 == 0", "race with another thread on shared"),
-        ("store(out, block,", "store(out, block % 150,", r"block 150.*race with another thread on out\[0\]"),
-        ("    if thread == 0:", "    store(partials, 0, total, where=thread == 9)\n    if thread == 0:", "race"),
-        ("    cuda.syncthreads()", "    if thread < 128:\n        cuda.syncthreads()", "divergent barrier"),
-        ("    partials =", "    if thread > 99:\n        return\n    partials =", "divergent barrier"),
-        ("        total = total +", "        if thread < 8:\n            total = total +", "part of the warp"),
+        (
+            "store(out, block,",
+            "store(out, block % 150,",
+            r"block 150.*race with another thread on out\[0\]",
+        ),
+        (
+            "    if thread == 0:",
+            "    store(partials, 0, total, where=thread == 9)\n    if thread == 0:",
+            "race",
+        ),
+        (
+            "    cuda.syncthreads()",
+            "    if thread < 128:\n        cuda.syncthreads()",
+            "divergent barrier",
+        ),
+        (
+            "    partials =",
+            "    if thread > 99:\n        return\n    partials =",
+            "divergent barrier",
+        ),
+        (
+            "        total = total +",
+            "        if thread < 8:\n            total = total +",
+            "part of the warp",
+        ),
         ("thread % 32 == 0", "thread % 64 == 0", "is read before it is written"),
         ("if thread == 0", "if (thread == 0) & (block != 7)", r"out\[7\] is never written"),
         ("store(out,", "store(x,", "is an input, but is written"),

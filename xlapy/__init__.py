@@ -7,10 +7,19 @@ Array([2., 4., 6.], dtype=float32)
 """
 
 from xlapy import indexing
-from xlapy.compiler import compile, device_put, parse  # noqa: A004
+from xlapy.compiler import compile, device_put, parse
 from xlapy.errors import XlapyError
 from xlapy.options import Options
 from xlapy.runtime.array import Array
 from xlapy.runtime.executable import Executable
 
-__all__ = ["Array", "Executable", "Options", "XlapyError", "compile", "device_put", "indexing", "parse"]
+__all__ = [
+    "Array",
+    "Executable",
+    "Options",
+    "XlapyError",
+    "compile",
+    "device_put",
+    "indexing",
+    "parse",
+]

@@ -18,7 +18,9 @@ def random_array(shape: Shape, generator: np.random.Generator) -> Any:
     """Normal floats, or integers small enough to be of use as indices."""
     if shape.dtype.real_type.is_float:
         return generator.standard_normal(shape.dims, np.float32).astype(shape.dtype.numpy)
-    return generator.integers(0, min(8, shape.dtype.limits[1] + 1), shape.dims).astype(shape.dtype.numpy)
+    return generator.integers(0, min(8, shape.dtype.limits[1] + 1), shape.dims).astype(
+        shape.dtype.numpy
+    )
 
 
 def read_module(path: Path) -> str:
@@ -38,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
         print_kernels(executable)
     generator, shapes = np.random.default_rng(arguments.seed), executable.program.visible.parameters
     inputs = [np.load(path) for path in arguments.inputs] or [
-        unflatten(shape, (random_array(leaf, generator) for leaf in leaves(shape))) for shape in shapes
+        unflatten(shape, (random_array(leaf, generator) for leaf in leaves(shape)))
+        for shape in shapes
     ]
     print(executable, *flatten(executable(*inputs)), sep="\n")
 
@@ -60,12 +63,16 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("xlapy", description="XLA's GPU compiler in pure Python.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     running = commands.add_parser("run", help="compile an HLO file and run it")
-    explaining = commands.add_parser("explain", help="print the fusion decisions, module and kernels")
+    explaining = commands.add_parser(
+        "explain", help="print the fusion decisions, module and kernels"
+    )
     for command, action, backend in (running, run, None), (explaining, explain, "sim"):
         command.add_argument("file", type=Path, metavar="FILE")
         command.add_argument("--backend", choices=BACKENDS, default=backend)
         command.set_defaults(action=action)
-    running.add_argument("inputs", nargs="*", type=Path, metavar="NPY", help="default: random inputs")
+    running.add_argument(
+        "inputs", nargs="*", type=Path, metavar="NPY", help="default: random inputs"
+    )
     running.add_argument("--seed", type=int, default=0, help="of the random inputs")
     running.add_argument("--kernels", action="store_true", help="print the kernels too")
     caching = commands.add_parser("cache", help="show the compile cache")

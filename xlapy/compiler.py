@@ -37,7 +37,7 @@ def parse(text: str) -> Module:
     return module
 
 
-def compile(  # noqa: A001
+def compile(
     text_or_module: str | Module, backend: str | None = None, options: Options | None = None
 ) -> Executable:
     """Compiles, caches and loads everything that a call will need.
@@ -50,7 +50,9 @@ def compile(  # noqa: A001
         raise ArgumentError(f"options must be an xlapy.Options, not {type(options).__name__}")
     device = options.device or chosen.device()
     if device.is_gpu != chosen.device().is_gpu:
-        raise ArgumentError(f"the {chosen.name} backend cannot run kernels planned for {device.name}")
+        raise ArgumentError(
+            f"the {chosen.name} backend cannot run kernels planned for {device.name}"
+        )
     source = text_or_module if isinstance(text_or_module, str) else _snapshot(text_or_module)
 
     @once
@@ -70,7 +72,9 @@ def compile(  # noqa: A001
         entry = program, chosen.link(program, build_kernels(chosen.prepare(program), chosen))
         if not options.holds_code:
             cache.store(key, entry)
-    return _executable(chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised)
+    return _executable(
+        chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised
+    )
 
 
 def _executable(backend: str, program: Program, runner: Runner, optimise: Any) -> Executable:

@@ -35,5 +35,12 @@ class Lowering:
     def interpret(self) -> tuple[Program, InterpreterRunner]:
         """The oracle runs the module as it is, save for ops that have no meaning of their own."""
         _, results, slices = allocate_arrays(self.module)
-        program = Program(self.signature, self.visible, SequentialThunk(()), b"", 0, tuple(slices[b].allocation for b in results))
+        program = Program(
+            self.signature,
+            self.visible,
+            SequentialThunk(()),
+            b"",
+            0,
+            tuple(slices[b].allocation for b in results),
+        )
         return program, InterpreterRunner(program, self.module)

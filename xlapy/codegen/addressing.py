@@ -43,7 +43,9 @@ class Addressing:
     def spell(self, x: Expression) -> str:
         self._require_fit(x)
         # Lanes go last, so that as much of a sum as possible is done on scalars.
-        terms = sorted(x.terms, key=lambda term: all(isinstance(v, Lane) for v in term[0].variables))
+        terms = sorted(
+            x.terms, key=lambda term: all(isinstance(v, Lane) for v in term[0].variables)
+        )
         return format_sum([(self._atom(atom), True, factor) for atom, factor in terms], x.constant)
 
     def named(self, x: Expression, hint: str) -> str:
@@ -87,7 +89,9 @@ class Addressing:
         x, (lower, upper) = constraint
         if lower == upper:
             return [f"{self.spell(x)} == {lower}"]
-        tests = [f">= {lower}"] * (lower > x.range.lower) + [f"< {upper + 1}"] * (upper < x.range.upper)
+        tests = [f">= {lower}"] * (lower > x.range.lower) + [f"< {upper + 1}"] * (
+            upper < x.range.upper
+        )
         value = self.named(x, "position") if len(tests) == 2 else self.spell(x)
         return [f"{value} {test}" for test in tests]
 
@@ -106,4 +110,7 @@ class Addressing:
         return f"{function}({', '.join(arguments)})"
 
     def lane_definitions(self) -> list[str]:
-        return [f"{name} = lanes({lane.range.size}{', 1' * lane.axis})" for name, lane in self.lanes.items()]
+        return [
+            f"{name} = lanes({lane.range.size}{', 1' * lane.axis})"
+            for name, lane in self.lanes.items()
+        ]

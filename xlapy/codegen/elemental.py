@@ -136,7 +136,9 @@ class Emitter:
         for x in computation.post_order(results):
             is_scalar = isinstance(x.op, ops.Parameter | ops.Constant) and x.array.size == 1
             if not is_scalar and not is_fusible(x):
-                raise UnsupportedError(f"{x.op.opcode} in the scalar computation {computation.name}")
+                raise UnsupportedError(
+                    f"{x.op.opcode} in the scalar computation {computation.name}"
+                )
         name, parameters = self.code.names(hint), []
         for x in computation.parameters:
             parameters.append(self.code.names(x.name))

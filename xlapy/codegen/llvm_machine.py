@@ -121,7 +121,9 @@ class LlvmMachine(Machine):
         return self.builder.call(callee, arguments)
 
     def element(self, vector: Any, position: int) -> Any:
-        return vector if length(vector) == 1 else self.builder.extract_element(vector, I32(position))
+        return (
+            vector if length(vector) == 1 else self.builder.extract_element(vector, I32(position))
+        )
 
     def elements(self, vector: Any) -> list[Any]:
         return [self.element(vector, position) for position in range(length(vector))]
@@ -146,15 +148,22 @@ class LlvmMachine(Machine):
             empty = ir.VectorType(vector.type, len(chosen))(ir.Undefined)
             vector = self.builder.insert_element(empty, vector, I32(0))
         second = vector.type(ir.Undefined) if second is None else second
-        return self.builder.shuffle_vector(vector, second, ir.VectorType(I32, len(chosen))(list(chosen)))
+        return self.builder.shuffle_vector(
+            vector, second, ir.VectorType(I32, len(chosen))(list(chosen))
+        )
 
     def concatenate(self, vectors: Sequence[Any]) -> Any:
         if len(vectors) == 1 or all(length(vector) == 1 for vector in vectors):
             return self.vector(vectors)
-        halves = [self.concatenate(half) for half in (vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :])]
+        halves = [
+            self.concatenate(half)
+            for half in (vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :])
+        ]
         sizes = [length(half) for half in halves]
         left, right = (self.shuffle(h, [i % length(h) for i in range(max(sizes))]) for h in halves)
-        return self.shuffle(left, [*range(sizes[0]), *range(max(sizes), max(sizes) + sizes[1])], right)
+        return self.shuffle(
+            left, [*range(sizes[0]), *range(max(sizes), max(sizes) + sizes[1])], right
+        )
 
     def constant(self, values: Static, dtype: ElementType) -> Any:
         flat = values.reshape(-1)
@@ -168,7 +177,9 @@ class LlvmMachine(Machine):
         kind = 0 if dtype.is_float else 1 if dtype.kind == "signed" else 2
         if name in _SYMBOLS:
             floats = builder.fcmp_unordered if name == "ne" else builder.fcmp_ordered
-            return (floats, builder.icmp_signed, builder.icmp_unsigned)[kind](_SYMBOLS[name], *values)
+            return (floats, builder.icmp_signed, builder.icmp_unsigned)[kind](
+                _SYMBOLS[name], *values
+            )
         if instruction := _INSTRUCTIONS.get(name, (None,) * 3)[kind]:
             return getattr(builder, instruction)(*values)
         if name in ("maximum", "minimum") and not dtype.is_float:
@@ -240,7 +251,9 @@ class LlvmMachine(Machine):
         if wanted is None:  # Two steps, so that runs share the first and differ by a constant.
             address = builder.gep(builder.gep(base, [start]), [I64(run.first)])
         else:  # Reading the first element instead needs no branch, so loads still overlap.
-            offset = builder.select(wanted, builder.add(start, start.type(run.first)), start.type(0))
+            offset = builder.select(
+                wanted, builder.add(start, start.type(run.first)), start.type(0)
+            )
             address = builder.gep(base, [offset])
         return builder.bitcast(address, to.as_pointer())
 
@@ -292,7 +305,10 @@ class LlvmMachine(Machine):
         for run in self.runs(at, exact=True):
             for single in run.singles():
                 with self.only_if(self.wanted(at, single)):
-                    pointer, member = self.pointer(at, single, scalar_type(dtype)), single.members[0][0]
+                    pointer, member = (
+                        self.pointer(at, single, scalar_type(dtype)),
+                        single.members[0][0],
+                    )
                     scalars = [Tile(x.dtype, (), self.element(x.data, member)) for x in operands]
                     if combine is overwrite:
                         self.builder.store(scalars[0].data, pointer)

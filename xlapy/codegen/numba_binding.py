@@ -29,7 +29,7 @@ from xlapy.hlo.element_type import BY_NUMPY, ElementType
 
 OPERATORS = [
     getattr(operator, name)
-    for name in "add sub mul truediv floordiv mod and_ or_ xor lshift rshift eq ne lt le gt ge".split()
+    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_", "xor", "lshift", "rshift", "eq", "ne", "lt", "le", "gt", "ge"]
 ]
 
 
@@ -154,7 +154,9 @@ def _result_type(call: CallableType, arguments: tuple[Any, ...]) -> Any:
         raise TypingError(f"{call}{arguments}: {error}") from error
 
 
-def install(target: str, templates: ModuleType, lowering: ModuleType, machine: type[LlvmMachine]) -> None:
+def install(
+    target: str, templates: ModuleType, lowering: ModuleType, machine: type[LlvmMachine]
+) -> None:
     """Registers the language with one of Numba's targets, given that target's two registries."""
 
     def lower_call(context: Any, builder: Any, call: CallableType, kinds: Any, values: Any) -> Any:
@@ -181,7 +183,9 @@ def install(target: str, templates: ModuleType, lowering: ModuleType, machine: t
             return lower_call(context, builder, call, signature.args, values)
 
         members = {"generic": generic, "prefer_literal": True, "metadata": {"target": target}}
-        templates.infer_global(function)(type("TileOperator", (templates.AbstractTemplate,), members))
+        templates.infer_global(function)(
+            type("TileOperator", (templates.AbstractTemplate,), members)
+        )
         for pattern in patterns:
             lowering.lower_builtin(function, *pattern)(lower)
 

@@ -61,11 +61,16 @@ def _emit_update(emitter: Emitter, accesses: Accesses, plan: UpdatePlan, outputs
     with code.loop(plan.step, code.top) as body:
         fits = emitter.run(emitter.load_starts(write.loaded))
         values = emitter.run(emitter.values(write.values))
-        mask, combine = emitter.addressing.condition(write.where) if write.where else "", "overwrite"
+        mask, combine = (
+            emitter.addressing.condition(write.where) if write.where else "",
+            "overwrite",
+        )
         if isinstance(x.op, ops.Scatter):
             combine = emitter.function(x.op.combiner)
             if fits:
-                mask = code.let(body, "fits", " & ".join(filter(None, [mask, *fits])), "Or it is dropped.")
+                mask = code.let(
+                    body, "fits", " & ".join(filter(None, [mask, *fits])), "Or it is dropped."
+                )
 
         def access(function: str, output: Instruction, *operands: str) -> str:
             return emitter.addressing.access(function, outputs[output], offset, mask, *operands)
@@ -91,22 +96,34 @@ def _emit_scan(emitter: Emitter, accesses: Accesses, plan: ScanPlan, outputs: Ou
         # What overshoots the end comes last, so it reaches no total that is stored.
         for carry in carries:
             (name,), combine, operand = carry.names, carry.combine, carry.x.operands[0]
-            total = carry.converted(emitter.run(emitter.values([Read(operand, position)]))[0], operand)
+            total = carry.converted(
+                emitter.run(emitter.values([Read(operand, position)]))[0], operand
+            )
             value = code.let(body, "before", name)
             if plan.is_along_lanes and plan.width > 1:
-                own = code.let(body, "own", f"scan_lanes({combine}, {total}, {emitter.addressing.spell(plan.lane)})")
+                own = code.let(
+                    body,
+                    "own",
+                    f"scan_lanes({combine}, {total}, {emitter.addressing.spell(plan.lane)})",
+                )
                 total = code.let(body, "total", f"last_lane({own})")
             else:
                 own, total = total, code.let(body, "total", total)
             if plan.team > 1:
-                body.comment("Warp shuffles: partners swap totals, and the later one takes the earlier's in.")
+                body.comment(
+                    "Warp shuffles: partners swap totals, and the later one takes the earlier's in."
+                )
                 levels = Scope(f"for level in range({plan.team.bit_length() - 1}):")
                 other = code.let(levels, "other", f"shfl_xor({total}, 1 << level)")
-                levels.add(f"{value} = select(thread >> level & 1 == 1, {combine}({value}, {other}), {value})")
+                levels.add(
+                    f"{value} = select(thread >> level & 1 == 1, {combine}({value}, {other}), {value})"
+                )
                 levels.add(f"{total} = {combine}({total}, {other})")
                 body.lines.append(levels)
             carry.merge(body, [total])
-            result = code.let(body, carry.x.name, f"{carry.x.array.dtype}({combine}({value}, {own}))")
+            result = code.let(
+                body, carry.x.name, f"{carry.x.array.dtype}({combine}({value}, {own}))"
+            )
             body.values[carry.x, position] = [result]
         _emit_writes(emitter, accesses.writes, outputs, body)
 
@@ -155,18 +172,24 @@ def _combine_across_team(emitter: Emitter, plan: TeamPlan, totals: list[Totals])
         _combine_across_warps(emitter, plan, totals, in_warp)
 
 
-def _combine_across_warps(emitter: Emitter, plan: TeamPlan, totals: list[Totals], in_warp: int) -> None:
+def _combine_across_warps(
+    emitter: Emitter, plan: TeamPlan, totals: list[Totals], in_warp: int
+) -> None:
     code, top, access = emitter.code, emitter.code.top, emitter.addressing.access
     top.comment("Each warp leaves its totals in shared memory, and every thread combines them.")
     warp = Lane("warp", plan.team // in_warp, 1)
     lane = Lane("lane", 1, 0) if plan.lane in plan.swept_lanes else plan.lane
     dims = warp.range.size, plan.teams, lane.range.size
-    own, every = (simplify(linearize((i, plan.group, lane), dims)) for i in (plan.member // in_warp, warp))
+    own, every = (
+        simplify(linearize((i, plan.group, lane), dims)) for i in (plan.member // in_warp, warp)
+    )
     is_first = guard([Constraint(plan.member % in_warp, Interval(0, 0))])
     arrays = []
     for total in totals:
         size = dims[0] * dims[1] * dims[2]
-        arrays.append([code.let(top, "partials", f"shared_array({dtype}, {size})") for dtype in total.types])
+        arrays.append(
+            [code.let(top, "partials", f"shared_array({dtype}, {size})") for dtype in total.types]
+        )
         for array, name in zip(arrays[-1], total.names, strict=True):
             top.add(access("store", array, own, is_first, name))
     top.add("cuda.syncthreads()")

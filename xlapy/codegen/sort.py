@@ -47,7 +47,9 @@ def emit_sort(x: Instruction, device: DeviceDescription) -> list[Pass]:
             run //= 2
         passes.append(Pass(sort.block_kernel(run), ()))
     merge = sort.merge_kernel()
-    return passes + [Pass(merge, (run << n,)) for n in range((ceil_div(sort.length, run) - 1).bit_length())]
+    return passes + [
+        Pass(merge, (run << n,)) for n in range((ceil_div(sort.length, run) - 1).bit_length())
+    ]
 
 
 class _Sort:
@@ -62,7 +64,9 @@ class _Sort:
             [f"{role}_{n}" for n in range(len(self.types))] for role in ("source", "target", "tile")
         )
 
-    def merge(self, sources: list[str], targets: list[str], each: int, offsets: tuple[str, str]) -> list[str]:
+    def merge(
+        self, sources: list[str], targets: list[str], each: int, offsets: tuple[str, str]
+    ) -> list[str]:
         """One pass for one thread, over `count` elements in rows of `length`."""
         read, write = offsets
 
@@ -70,7 +74,10 @@ class _Sort:
             loads = (f"load({x}, {read}{side}{where})" for x in sources for side in (right, left))
             return f"{self.precedes}({', '.join(loads)})"
 
-        moves = [f"store({y}, {write}position, load({x}, {read}chosen))" for x, y in zip(sources, targets, strict=True)]
+        moves = [
+            f"store({y}, {write}position, load({x}, {read}chosen))"
+            for x, y in zip(sources, targets, strict=True)
+        ]
         return [
             "position = minimum(start, count)",
             "row_end = minimum(position - position % length + length, count)",
@@ -112,7 +119,9 @@ class _Sort:
             f"start = {worker} * {each}",
             *self.merge(self.sources, self.targets, each, ("", "")),
         ]
-        return self.kernel("merge_runs", task, ceil_div(self.size, each * threads), threads, ["run: int,"])
+        return self.kernel(
+            "merge_runs", task, ceil_div(self.size, each * threads), threads, ["run: int,"]
+        )
 
     def block_kernel(self, capacity: int) -> Kernel:
         rows, length, index = self.size // self.length, self.length, self.index
@@ -120,17 +129,29 @@ class _Sort:
             parts = ceil_div(length, capacity)
             blocks, held = rows * parts, capacity
             task = [f"base = block // {parts} * {length} + block % {parts} * {held}"]
-            task += [f"count = minimum({held}, {length} - block % {parts} * {held})", "length = count"]
+            task += [
+                f"count = minimum({held}, {length} - block % {parts} * {held})",
+                "length = count",
+            ]
         else:  # A block takes whole rows.
             held = min(rows, max(1, min(capacity, 1024) // length)) * length
             blocks = ceil_div(self.size, held)
-            task = [f"base = block * {held}", f"count = minimum({held}, {self.size} - base)", f"length = {index}({length})"]
+            task = [
+                f"base = block * {held}",
+                f"count = minimum({held}, {self.size} - base)",
+                f"length = {index}({length})",
+            ]
         each = PER_GPU_THREAD if blocks >= self.device.processors else ceil_div(held, 1024) | 1
         threads, levels = ceil_div(held, 32 * each) * 32, (min(length, capacity) - 1).bit_length()
-        task += [f"{tile} = shared_array({dtype}, {2 * held})" for tile, dtype in zip(self.tiles, self.types, strict=True)]
+        task += [
+            f"{tile} = shared_array({dtype}, {2 * held})"
+            for tile, dtype in zip(self.tiles, self.types, strict=True)
+        ]
         task += [f"lane = lanes({each}) * {threads}", "inside = thread + lane < count"]
         for tile, source in zip(self.tiles, self.sources, strict=True):
-            task += [f"store({tile}, thread, load({source}, base + thread, lane, where=inside), lane, where=inside)"]
+            task += [
+                f"store({tile}, thread, load({source}, base + thread, lane, where=inside), lane, where=inside)"
+            ]
         halves = [f"read, write = level % 2 * {held}, (level + 1) % 2 * {held}", "run = 1 << level"]
         merge = self.merge(self.tiles, self.tiles, each, ("read + ", "write + "))
         task += [f"start = thread * {each}", "cuda.syncthreads()", f"for level in range({levels}):"]
@@ -140,9 +161,24 @@ class _Sort:
             task += [f"store({target}, base + thread, {value}, lane, where=inside)"]
         return self.kernel("sort_in_blocks", task, blocks, threads, [])
 
-    def kernel(self, name: str, task: list[str], blocks: int, threads: int, scalars: list[str]) -> Kernel:
+    def kernel(
+        self, name: str, task: list[str], blocks: int, threads: int, scalars: list[str]
+    ) -> Kernel:
         sides = ("Input", self.sources), ("Output", self.targets)
-        buffers = [f"{x}: {kind}[{dtype}]," for kind, side in sides for x, dtype in zip(side, self.types, strict=True)]
-        seconds = self.size * CLOCKS_PER_ELEMENT / self.device.clock / self.device.processors / threads
+        buffers = [
+            f"{x}: {kind}[{dtype}],"
+            for kind, side in sides
+            for x, dtype in zip(side, self.types, strict=True)
+        ]
+        seconds = (
+            self.size * CLOCKS_PER_ELEMENT / self.device.clock / self.device.processors / threads
+        )
         kernel = Kernel(name, "", blocks, threads, seconds + self.device.launch_cost)
-        return wrap_task(kernel, f"Sort schedule, rows of {self.length}", buffers + scalars, task, self.emitter, self.device)
+        return wrap_task(
+            kernel,
+            f"Sort schedule, rows of {self.length}",
+            buffers + scalars,
+            task,
+            self.emitter,
+            self.device,
+        )

@@ -27,7 +27,11 @@ IMPORTS = ["from xlapy.codegen.language import *", "", ""]
 
 
 def emit_kernel(
-    name: str, fused: Computation, plan: Plan, in_place: Mapping[int, int], device: DeviceDescription
+    name: str,
+    fused: Computation,
+    plan: Plan,
+    in_place: Mapping[int, int],
+    device: DeviceDescription,
 ) -> Kernel:
     """Its parameters are the inputs, then the outputs. `in_place` maps an input to the output that
     overwrites it, and such an input has no parameter of its own.
@@ -48,12 +52,16 @@ def _emit(
 ) -> Kernel:
     names, region = Names(), Region.of_computation(fused)
     name = names(name)
-    outputs = {x: names(f"out_{x.name}" if len(region.outputs) > 1 else "out") for x in region.outputs}
+    outputs = {
+        x: names(f"out_{x.name}" if len(region.outputs) > 1 else "out") for x in region.outputs
+    }
     inputs = {x: names(x.name) for n, x in enumerate(fused.parameters) if n not in in_place}
     overwritten = {fused.parameters[n]: outputs[region.outputs[m]] for n, m in in_place.items()}
     emitter = Emitter(inputs | overwritten, index_type, names)
     accesses, buffers = trace_accesses(region, plan), inputs | outputs
-    emitter.addressing.streamed = {buffers[x] for x in streamed_arrays(accesses, device) if x in buffers}
+    emitter.addressing.streamed = {
+        buffers[x] for x in streamed_arrays(accesses, device) if x in buffers
+    }
     emit_task(emitter, accesses, outputs)
 
     parameters = [f"{buffer}: Input[{x.array.dtype}]," for x, buffer in inputs.items()]
@@ -62,7 +70,9 @@ def _emit(
     parameters = [f"{text}  # {shape}" for text, shape in zip(parameters, shapes, strict=True)]
     title = f"{plan.schedule.title()} schedule, tiles of {plan.repeats} x {plan.width} elements"
     task = list(emitter.code.top.render())
-    return wrap_task(Kernel(name, "", plan.blocks, plan.threads), title, parameters, task, emitter, device)
+    return wrap_task(
+        Kernel(name, "", plan.blocks, plan.threads), title, parameters, task, emitter, device
+    )
 
 
 def index_type_for(largest: int, device: DeviceDescription) -> ElementType:
@@ -84,9 +94,17 @@ def wrap_task(
         body += [f"{x} = {index_type}(cuda.{x}Idx.x)" for x in ("block", "thread")] + task
     else:
         parameters = ["first: int,", "last: int,", *parameters]
-        body += ["for task in range(first, last):", *indented([f"block = {index_type}(task)", *task])]
+        body += [
+            "for task in range(first, last):",
+            *indented([f"block = {index_type}(task)", *task]),
+        ]
     threads = f" of {kernel.threads} threads" * device.is_gpu
-    lines = [f'"""{title}: {kernel.blocks} blocks{threads}."""', "", *CUDA_IMPORTS * device.is_gpu, *IMPORTS]
+    lines = [
+        f'"""{title}: {kernel.blocks} blocks{threads}."""',
+        "",
+        *CUDA_IMPORTS * device.is_gpu,
+        *IMPORTS,
+    ]
     for _, definition in emitter.functions.values():
         lines += [*definition, "", ""]
     lines += [f"def {kernel.name}(", *indented(parameters), "):", *indented(body), ""]

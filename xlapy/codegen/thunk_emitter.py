@@ -48,10 +48,16 @@ def allocate_arrays(module: Module) -> tuple[list[Buffer], list[Buffer], dict[Bu
         for leaf, argument in zip(leaf_range(entry.root.shape, result_path), donated, strict=True):
             results[leaf] = arguments[argument]
     numbered = enumerate(dict.fromkeys(arguments + results), FIRST_ARGUMENT)
-    return arguments, results, {buffer: Slice(number, 0, buffer.size) for number, buffer in numbered}
+    return (
+        arguments,
+        results,
+        {buffer: Slice(number, 0, buffer.size) for number, buffer in numbered},
+    )
 
 
-def emit_program(module: Module, signature: Signature, visible: Signature, planner: Planner) -> Program:
+def emit_program(
+    module: Module, signature: Signature, visible: Signature, planner: Planner
+) -> Program:
     arguments, results, slices = allocate_arrays(module)
     constants, blob = dict[bytes, Buffer](), bytearray()
     steps = assign_buffers(module.entry, arguments, results, constants)
@@ -59,9 +65,13 @@ def emit_program(module: Module, signature: Signature, visible: Signature, plann
         slices[buffer] = Slice(CONSTANTS, len(blob), len(data))
         blob += data.ljust(padded(len(data)), b"\0")
     offsets, arena = place({b: life for b, life in lifetimes(steps).items() if b not in slices})
-    slices |= {buffer: Slice(TEMPORARIES, offset, buffer.size) for buffer, offset in offsets.items()}
+    slices |= {
+        buffer: Slice(TEMPORARIES, offset, buffer.size) for buffer, offset in offsets.items()
+    }
     thunk = _ThunkEmitter(module, planner, slices).sequence(steps)
-    return Program(signature, visible, thunk, bytes(blob), arena, tuple(slices[b].allocation for b in results))
+    return Program(
+        signature, visible, thunk, bytes(blob), arena, tuple(slices[b].allocation for b in results)
+    )
 
 
 class _ThunkEmitter:
@@ -78,7 +88,9 @@ class _ThunkEmitter:
     def thunks(self, step: Step) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk]:
         match step:
             case Loop(condition, predicate, body):
-                yield WhileThunk(self.sequence(condition), self.slices[predicate.home], self.sequence(body))
+                yield WhileThunk(
+                    self.sequence(condition), self.slices[predicate.home], self.sequence(body)
+                )
             case Branch(index, branches):
                 yield ConditionalThunk(self.slices[index.home], tuple(map(self.sequence, branches)))
             case Copy(shape, source, target):
@@ -113,4 +125,6 @@ class _ThunkEmitter:
             seconds = self.planner.price(Region.of_computation(fused), plan).seconds
             self.kernels[key] = replace(kernel, seconds=seconds)
         fresh = [] if isinstance(plan, UpdatePlan) else [s for s in written if s not in read]
-        return KernelThunk(self.kernels[key], (*(s for s in read if s not in written), *written), tuple(fresh))
+        return KernelThunk(
+            self.kernels[key], (*(s for s in read if s not in written), *written), tuple(fresh)
+        )

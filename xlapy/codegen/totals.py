@@ -43,7 +43,9 @@ class Totals:
     def start(self, tile: Index | None) -> Emission:
         """Declares totals with the lanes of `tile`. Without one, the first terms are the totals."""
         initials = halves(self.x.operands)[1] if isinstance(self.x.op, ops.Reduction) else []
-        self.neutrals = self.initials = yield from self.emitter.values(Read(y, ()) for y in initials)
+        self.neutrals = self.initials = yield from self.emitter.values(
+            Read(y, ()) for y in initials
+        )
         identity = identity_element(self.opcode, self.types[0])
         if identity is not None:
             self.neutrals = [spell_constant(identity)]
@@ -71,7 +73,10 @@ class Totals:
     def accumulate(self, swept: Index, inside: Guard, body: Scope) -> Emission:
         """Takes in the terms at one point of the range, where `inside` holds."""
         is_product = isinstance(self.x.op, ops.Contraction)
-        wanted, terms = reads(self.x, self.index, swept).operands[: len(self.types) + is_product], []
+        wanted, terms = (
+            reads(self.x, self.index, swept).operands[: len(self.types) + is_product],
+            [],
+        )
         for number, read in enumerate(wanted):
             term = self.converted((yield read)[0], read.operand)
             neutral = self.neutrals[0 if is_product else number]

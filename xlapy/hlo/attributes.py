@@ -54,7 +54,9 @@ def _parse_padding(text: str) -> tuple[tuple[int, ...], ...]:
 INTEGER = Codec(int, str)
 INTEGERS = _list_of(INTEGER)
 AXIS = Codec(lambda text: int(_matching(r"\{\s*(\d+)\s*\}", text)[1]), lambda axis: f"{{{axis}}}")
-BOOLEAN = Codec(lambda text: choice("true", "false").parse(text) == "true", lambda b: str(b).lower())
+BOOLEAN = Codec(
+    lambda text: choice("true", "false").parse(text) == "true", lambda b: str(b).lower()
+)
 VERBATIM = Codec(str, str)
 STRING = Codec(lambda text: _matching(r'"(.*)"', text)[1], lambda text: f'"{text}"')
 RANGES = _list_of(

@@ -54,7 +54,9 @@ def full(beside: Instruction, shape: Shape, value: Any) -> Instruction:
     return broadcast(constant(beside, value, shape.dtype), shape.dims)
 
 
-def iota(beside: Instruction, dims: Iterable[int], axis: int, dtype: ElementType = S32) -> Instruction:
+def iota(
+    beside: Instruction, dims: Iterable[int], axis: int, dtype: ElementType = S32
+) -> Instruction:
     shape = Shape(dtype, tuple(dims))
     return beside.parent.add(ops.Iota(shape, axis % shape.rank))
 
@@ -163,12 +165,16 @@ def flatten(x: Instruction) -> list[Instruction]:
     return [x] if isinstance(x.shape, Shape) else [y for e in elements(x) for y in flatten(e)]
 
 
-def unflatten(computation: Computation, shape: AnyShape, arrays: Iterable[Instruction]) -> Instruction:
+def unflatten(
+    computation: Computation, shape: AnyShape, arrays: Iterable[Instruction]
+) -> Instruction:
     """Nests `arrays` in tuples, as `shape` nests its leaves."""
     remaining = iter(arrays)
     if isinstance(shape, Shape):
         return next(remaining)
-    return computation.add(ops.Tuple(), *(unflatten(computation, e, remaining) for e in shape.elements))
+    return computation.add(
+        ops.Tuple(), *(unflatten(computation, e, remaining) for e in shape.elements)
+    )
 
 
 def apply_computation(scalar: Computation, *arrays: Instruction) -> list[Instruction]:
@@ -206,7 +212,9 @@ def repeat(
         i, *rest = elements(carried)
         return [apply("add", i, 1), *step(i, *rest)]
 
-    condition = build(f"{name}_condition", [start.shape], lambda s: compare("LT", elements(s)[0], count))
+    condition = build(
+        f"{name}_condition", [start.shape], lambda s: compare("LT", elements(s)[0], count)
+    )
     return elements(make(ops.While(condition, build(name, [start.shape], body)), start))[1:]
 
 

@@ -25,7 +25,16 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from xlapy.errors import ShapeError
-from xlapy.hlo.ops import Call, Constant, Elementwise, GetTupleElement, Op, Parameter, Pointwise, Tuple
+from xlapy.hlo.ops import (
+    Call,
+    Constant,
+    Elementwise,
+    GetTupleElement,
+    Op,
+    Parameter,
+    Pointwise,
+    Tuple,
+)
 from xlapy.hlo.shape import AnyShape, Dims, Shape, leaves
 
 
@@ -125,7 +134,9 @@ class Computation:
     def add(self, op: Op, *operands: Instruction, name: str | None = None) -> Instruction:
         """A new instruction, whose shape is inferred and whose operands are checked."""
         shape, number = infer_shape(op, [x.shape for x in operands]), next(self._ids)
-        instruction = Instruction(op, operands, shape, name or f"{op.opcode}.{number}", self, number)
+        instruction = Instruction(
+            op, operands, shape, name or f"{op.opcode}.{number}", self, number
+        )
         self.graph.add_node(instruction)
         self.graph.add_edges_from((operand, instruction) for operand in operands)
         return instruction
@@ -134,7 +145,9 @@ class Computation:
         self.parameters.append(self.add(Parameter(len(self.parameters), shape), name=name))
         return self.parameters[-1]
 
-    def add_copy(self, of: Instruction, *operands: Instruction, op: Op | None = None) -> Instruction:
+    def add_copy(
+        self, of: Instruction, *operands: Instruction, op: Op | None = None
+    ) -> Instruction:
         """An instruction like `of`, with its name and origin, on other operands."""
         copy = self.add(op or of.op, *operands, name=of.name)
         copy.origin, copy.annotations = of.origin, dict(of.annotations)

@@ -104,7 +104,9 @@ class _Parser:
         if scanner.at_end:
             raise ParseError("the input is empty")
         if scanner.peek(r"""b?['"]"""):
-            scanner.fail("this is not HLO but the repr of a string, with literal \\n; print it first")
+            scanner.fail(
+                "this is not HLO but the repr of a string, with literal \\n; print it first"
+            )
 
     def attributes(self) -> dict[str, str]:
         found = {}
@@ -137,7 +139,9 @@ class _Parser:
         self.attributes()
         computation.root = root or instruction
         self.number_parameters(computation)
-        self.depths[computation] = 1 + max(map(self.depths.__getitem__, computation.callees), default=0)
+        self.depths[computation] = 1 + max(
+            map(self.depths.__getitem__, computation.callees), default=0
+        )
         if self.depths[computation] > MAX_NESTING:
             scanner.fail(f"calls are nested too deeply (more than {MAX_NESTING} levels)", line)
         self.computations[computation.name] = computation
@@ -148,7 +152,9 @@ class _Parser:
         for expected, (number, x) in enumerate(sorted(numbered, key=lambda pair: pair[0])):
             if number != expected:
                 problem = f"without a parameter {expected}" if number > expected else "twice"
-                self.scanner.fail(f"there is a parameter {number} {problem}", x.origin and x.origin.line)
+                self.scanner.fail(
+                    f"there is a parameter {number} {problem}", x.origin and x.origin.line
+                )
             computation.parameters.append(x)
 
     def instruction(self, computation: Computation, defined: dict[str, Instruction]) -> Instruction:
@@ -196,7 +202,9 @@ class _Parser:
             if (name := scanner.name()) not in defined:
                 if scanner.at_end:
                     scanner.expected("')'")
-                later = re.compile(rf"(?<![\w.\-]){re.escape(name)} = ").search(scanner.text, scanner.position)
+                later = re.compile(rf"(?<![\w.\-]){re.escape(name)} = ").search(
+                    scanner.text, scanner.position
+                )
                 scanner.fail(f"{name} is {'used before it is' if later else 'not'} defined", line)
             if shape not in (None, defined[name].shape):
                 scanner.fail(f"{name} is {defined[name].shape}, not {shape}", line)
@@ -216,7 +224,9 @@ class _Parser:
                 return ops.Unsupported(opcode, shape)
             similar = [known for known in ops.OPS if known.startswith(opcode)]
             similar = similar or difflib.get_close_matches(opcode, ops.OPS)
-            raise ParseError("unknown opcode" + (f"; did you mean {similar[0]}?" if similar else ""))
+            raise ParseError(
+                "unknown opcode" + (f"; did you mean {similar[0]}?" if similar else "")
+            )
         kind, remaining = ops.OPS[opcode], dict(attributes)
         fields: dict[str, Any] = {"name": opcode} if kind is ops.Elementwise else {}
         if kind is ops.Parameter:
@@ -230,7 +240,9 @@ class _Parser:
             if "key" not in field.metadata:
                 fields |= _implied(field, shape, operands)
             elif (key := field.metadata["key"]) in remaining:
-                fields[field.name] = self.attribute(key, remaining.pop(key), field.metadata["codec"])
+                fields[field.name] = self.attribute(
+                    key, remaining.pop(key), field.metadata["codec"]
+                )
             elif field.default is dataclasses.MISSING:
                 raise ParseError(f"it needs the attribute {key}")
         for key in remaining:
@@ -256,10 +268,14 @@ def _respell_order(attributes: dict[str, str], operands: list[Instruction]) -> l
     if order not in ("PARTIAL", "TOTAL", "WEAK"):
         raise ParseError(f"cannot read order={order[:60]}")
     attributes |= {"type": "TOTALORDER"} if order != "PARTIAL" else {}
-    if order != "WEAK" or not all(isinstance(x.shape, Shape) and x.shape.dtype.is_float for x in operands):
+    if order != "WEAK" or not all(
+        isinstance(x.shape, Shape) and x.shape.dtype.is_float for x in operands
+    ):
         return operands
     # The weak order is the total one, with both zeros equal and all NaNs equal and last.
-    return [select(compare("NE", x, x), math.nan, select(compare("EQ", x, 0), 0, x)) for x in operands]
+    return [
+        select(compare("NE", x, x), math.nan, select(compare("EQ", x, 0), 0, x)) for x in operands
+    ]
 
 
 def _implied(

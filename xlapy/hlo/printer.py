@@ -54,7 +54,9 @@ def print_module(module: Module) -> str:
         *parameters, result = module.entry_layout
         header.append(f"entry_computation_layout={{{TupleShape(tuple(parameters))}->{result}}}")
     names = UniqueNames()
-    parts = ["ENTRY " * (c is module.entry) + print_computation(c, names) for c in module.computations()]
+    parts = [
+        "ENTRY " * (c is module.entry) + print_computation(c, names) for c in module.computations()
+    ]
     return "\n\n".join([", ".join(header), *parts]) + "\n"
 
 

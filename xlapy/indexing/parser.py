@@ -71,7 +71,9 @@ class _Reader:
             self.fail(repr(token))
 
     def matching(self, pattern: str, wanted: str) -> str:
-        return self.take() if re.fullmatch(pattern, self.tokens[self.position]) else self.fail(wanted)
+        return (
+            self.take() if re.fullmatch(pattern, self.tokens[self.position]) else self.fail(wanted)
+        )
 
     def name(self) -> str:
         return self.matching(r"[A-Za-z_]\w*", "a variable's name")

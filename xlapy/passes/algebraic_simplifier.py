@@ -127,7 +127,9 @@ def merge_transposes(x: Instruction) -> Instruction | None:
 def merge_into_broadcast(x: Instruction) -> Instruction | None:
     """A broadcast or a transpose of a broadcast is one broadcast."""
     match x:
-        case Instruction(Broadcast(_, moved) | Transpose(moved), [Instruction(Broadcast(_, axes), [y])]):
+        case Instruction(
+            Broadcast(_, moved) | Transpose(moved), [Instruction(Broadcast(_, axes), [y])]
+        ):
             moved = inverse(moved) if isinstance(x.op, Transpose) else moved
             return broadcast(y, x.array.dims, (moved[axis] for axis in axes))
     return None
@@ -175,7 +177,9 @@ def dynamic_slice_at_constant_is_slice(x: Instruction) -> Instruction | None:
     match x:
         case Instruction(DynamicSlice(sizes), [y, *starts]):
             ranges = []
-            for start, size, whole in zip(map(constant_value, starts), sizes, y.array.dims, strict=True):
+            for start, size, whole in zip(
+                map(constant_value, starts), sizes, y.array.dims, strict=True
+            ):
                 if start is None:
                     return None
                 first = min(max(int(start), 0), whole - size)
@@ -208,7 +212,9 @@ def divide_by_power_of_two(x: Instruction) -> Instruction | None:
             if divisor is not None and abs(math.frexp(float(divisor))[0]) == 0.5:
                 with np.errstate(all="ignore"):
                     reciprocal = float(np.array(1 / float(divisor)).astype(divisor.dtype))
-                return apply("multiply", a, reciprocal) if reciprocal * float(divisor) == 1 else None
+                return (
+                    apply("multiply", a, reciprocal) if reciprocal * float(divisor) == 1 else None
+                )
     return None
 
 
@@ -224,13 +230,19 @@ def cancel_involutions(x: Instruction) -> Instruction | None:
 def cancel_widening(x: Instruction) -> Instruction | None:
     """Only a round trip through a type that holds every value; the other way round it rounds."""
     match x:
-        case Instruction(Convert(dtype), [Instruction(Convert(wide), [y])]) if y.array.dtype is dtype:
-            holds_all = dtype is PRED or (wide.kind == dtype.kind and wide.bits >= max(32, dtype.bits))
+        case Instruction(Convert(dtype), [Instruction(Convert(wide), [y])]) if (
+            y.array.dtype is dtype
+        ):
+            holds_all = dtype is PRED or (
+                wide.kind == dtype.kind and wide.bits >= max(32, dtype.bits)
+            )
             return y if holds_all else None
     return None
 
 
-@rule("x = f32[] parameter(0); z = f32[] negate(x); p = pred[] constant(false); y = f32[] select(p, x, z)")
+@rule(
+    "x = f32[] parameter(0); z = f32[] negate(x); p = pred[] constant(false); y = f32[] select(p, x, z)"
+)
 def select_without_choice(x: Instruction) -> Instruction | None:
     match x:
         case Instruction(Select(), [condition, a, b]):
@@ -241,11 +253,18 @@ def select_without_choice(x: Instruction) -> Instruction | None:
 @rule("x = f32[] parameter(0); b = f32[4] broadcast(x), dimensions={}; y = f32[4] sine(b)")
 def compute_before_broadcast(x: Instruction) -> Instruction | None:
     """An elementwise op on broadcasts of one kind is done on the smaller arrays."""
-    if isinstance(x.op, Pointwise) and x.array.rank and all(isinstance(y.op, Broadcast) for y in x.operands):
+    if (
+        isinstance(x.op, Pointwise)
+        and x.array.rank
+        and all(isinstance(y.op, Broadcast) for y in x.operands)
+    ):
         small = max(x.operands, key=lambda y: y.operands[0].array.rank)
         if all(y.op == small.op or not y.operands[0].array.rank for y in x.operands):
             dims = small.operands[0].array.dims
-            inner = [y.operands[0] if y.op == small.op else broadcast(y.operands[0], dims) for y in x.operands]
+            inner = [
+                y.operands[0] if y.op == small.op else broadcast(y.operands[0], dims)
+                for y in x.operands
+            ]
             return make(small.op, make(x.op, *inner))
     return None
 
@@ -264,9 +283,15 @@ def unroll_short_reduction(x: Instruction) -> Instruction | None:
             dtype = y.array.dtype
             wide = dtype.compute_type if dtype.is_float else dtype
             terms = [broadcast(initial, x.array.dims)]
-            for position in np.ndindex(*(size if a in axes else 1 for a, size in enumerate(y.array.dims))):
-                ranges = [(i, i + 1 if a in axes else y.array.dims[a], 1) for a, i in enumerate(position)]
+            for position in np.ndindex(
+                *(size if a in axes else 1 for a, size in enumerate(y.array.dims))
+            ):
+                ranges = [
+                    (i, i + 1 if a in axes else y.array.dims[a], 1) for a, i in enumerate(position)
+                ]
                 terms.append(reshape(make(Slice(tuple(ranges)), y), x.array.dims))
-            total = functools.reduce(partial(apply, name), (builder.convert(term, wide) for term in terms))
+            total = functools.reduce(
+                partial(apply, name), (builder.convert(term, wide) for term in terms)
+            )
             return builder.convert(total, dtype)
     return None

@@ -77,7 +77,10 @@ Step = Launch | Copy | Loop | Branch
 
 
 def assign_buffers(
-    computation: Computation, inputs: list[Buffer], outputs: list[Buffer], constants: dict[bytes, Buffer]
+    computation: Computation,
+    inputs: list[Buffer],
+    outputs: list[Buffer],
+    constants: dict[bytes, Buffer],
 ) -> list[Step]:
     """Steps that read `inputs` and leave the root in `outputs`, the only inputs that they write."""
     return _Assigner(Dataflow(computation), inputs, outputs, constants).run()
@@ -128,7 +131,9 @@ class _Assigner:
             update = updater(self.accesses(x).region)
             assert update is not None
             positions = map(x.op.callee.parameters.index, updated_operands(update))
-            return [(new, flow.operands(x)[n]) for new, n in zip(flow.values[x], positions, strict=True)]
+            return [
+                (new, flow.operands(x)[n]) for new, n in zip(flow.values[x], positions, strict=True)
+            ]
         return []
 
     def _wanted_overwrites(self) -> Iterator[tuple[Value, Instruction]]:
@@ -145,7 +150,11 @@ class _Assigner:
         if not isinstance(x.op, ops.Fusion):
             return False
         held = [self._buffer(value).home for value in self.dataflow.operands(x)]
-        readers = [p for p, held_in in zip(x.op.callee.parameters, held, strict=True) if held_in is buffer.home]
+        readers = [
+            p
+            for p, held_in in zip(x.op.callee.parameters, held, strict=True)
+            if held_in is buffer.home
+        ]
         return self.accesses(x).may_overwrite(new.leaf, readers)
 
     def _fresh(self, value: Value, time: int, *, is_copy: bool = False) -> Buffer:
@@ -160,9 +169,15 @@ class _Assigner:
         taken: set[Buffer] = set()
         for new, old in self._updated(x):
             buffer = self._buffer(old)
-            is_free = buffer in self.writable and buffer not in taken and self.last_read[old] == time
+            is_free = (
+                buffer in self.writable and buffer not in taken and self.last_read[old] == time
+            )
             # A loop's unchanged state may be the same array as some that it changes.
-            is_safe = old not in flow.values[x] if isinstance(x.op, ops.While) else self._may_overwrite(new, buffer)
+            is_safe = (
+                old not in flow.values[x]
+                if isinstance(x.op, ops.While)
+                else self._may_overwrite(new, buffer)
+            )
             if is_free and is_safe:
                 self.buffers[new] = buffer
                 taken.add(buffer)
@@ -176,11 +191,15 @@ class _Assigner:
             case ops.While(condition, body):
                 predicate = Buffer(Shape(PRED, ()).nbytes)
                 test = assign_buffers(condition, results, [predicate], self.constants)
-                self.steps.append(Loop(test, predicate, assign_buffers(body, results, results, self.constants)))
+                self.steps.append(
+                    Loop(test, predicate, assign_buffers(body, results, results, self.constants))
+                )
             case ops.Conditional(branches):
                 arguments = ([self._buffer(v) for v in flow.values[y]] for y in x.operands[1:])
                 pairs = zip(branches, arguments, strict=True)
-                lowered = [assign_buffers(branch, a, results, self.constants) for branch, a in pairs]
+                lowered = [
+                    assign_buffers(branch, a, results, self.constants) for branch, a in pairs
+                ]
                 self.steps.append(Branch(operands[0], lowered))
             case ops.Sort():
                 self.steps.append(Launch(x, operands, results, [Buffer(y.size) for y in results]))
@@ -189,7 +208,9 @@ class _Assigner:
 
     def _can_move(self, buffer: Buffer, target: Buffer) -> bool:
         (birth, first), death = self.births[buffer], self.deaths.get(target, -1)
-        return death < birth or (death == birth and first is not None and self._may_overwrite(first, target))
+        return death < birth or (
+            death == birth and first is not None and self._may_overwrite(first, target)
+        )
 
     def _move(self, buffer: Buffer, target: Buffer) -> None:
         buffer.moved_to, self.deaths[target] = target, self.deaths[buffer]
@@ -214,11 +235,15 @@ class _Assigner:
 
     def _copy_into_outputs(self) -> None:
         pairs = zip(self.dataflow.outputs, self.outputs, strict=True)
-        moves = [(v.shape, self._buffer(v), out) for v, out in pairs if self._buffer(v).home is not out]
+        moves = [
+            (v.shape, self._buffer(v), out) for v, out in pairs if self._buffer(v).home is not out
+        ]
         targets, staged = {target for _, _, target in moves}, []
         # All outputs change at once, so a source that is also a target is set aside first.
         for shape, source, target in moves:
-            staged.append((shape, Buffer(source.size) if source.home in targets else source, target))
+            staged.append(
+                (shape, Buffer(source.size) if source.home in targets else source, target)
+            )
             self._copy(shape, source, staged[-1][1])
         for move in staged:
             self._copy(*move)

@@ -15,9 +15,13 @@ MAX_INSTRUCTIONS = 1_000_000
 def inline_calls(module: Module) -> None:
     sizes: dict[Computation, int] = {}
     for computation in module.computations():
-        sizes[computation] = sum(1 + sum(map(sizes.__getitem__, x.op.computations)) for x in computation.graph)
+        sizes[computation] = sum(
+            1 + sum(map(sizes.__getitem__, x.op.computations)) for x in computation.graph
+        )
     if sizes[module.entry] > MAX_INSTRUCTIONS:
-        raise UnsupportedError(f"with its calls inlined the module has over {MAX_INSTRUCTIONS} instructions")
+        raise UnsupportedError(
+            f"with its calls inlined the module has over {MAX_INSTRUCTIONS} instructions"
+        )
     for computation in module.computations():  # Callees come first, so each is already flat.
         for x in computation.post_order():
             if isinstance(x.op, Call):

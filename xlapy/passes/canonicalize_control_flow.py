@@ -7,7 +7,7 @@ XLA counterpart: ConditionalCanonicalizer.
 """
 
 from xlapy.hlo import builder, ops
-from xlapy.hlo.element_type import PRED, S32, TOKEN
+from xlapy.hlo.element_type import PRED, S32
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.shape import TupleShape
 
@@ -15,7 +15,9 @@ from xlapy.hlo.shape import TupleShape
 def canonicalize_control_flow(computation: Computation) -> None:
     for x in computation.post_order():
         if isinstance(x.op, ops.Conditional):
-            computation.set_operands(x, (_branch_number(x.operands[0], len(x.op.branches)), *x.operands[1:]))
+            computation.set_operands(
+                x, (_branch_number(x.operands[0], len(x.op.branches)), *x.operands[1:])
+            )
         elif isinstance(x.op, ops.Reduction | ops.Scatter) and isinstance(x.shape, TupleShape):
             _take_apart(x)
 

@@ -38,6 +38,9 @@ def _fold(x: Instruction) -> Instruction | None:
     if isinstance(x.op, ops.Pointwise) and all(fill is not None for fill in fills):
         return builder.full(x, x.array, x.op.evaluate(*fills))
     constants = [y.op.value for y in x.operands if isinstance(y.op, ops.Constant)]
-    if len(constants) == len(x.operands) and max(y.array.size for y in (x, *x.operands)) <= MAX_ELEMENTS:
+    if (
+        len(constants) == len(x.operands)
+        and max(y.array.size for y in (x, *x.operands)) <= MAX_ELEMENTS
+    ):
         return builder.constant(x, x.op.evaluate(*constants))
     return None

@@ -43,14 +43,24 @@ def _visible(shape: AnyShape, options: Options) -> AnyShape:
     return with_leaves(shape, map(keep_layout, leaves(shape)))
 
 
-def _in_memory_order(entry: Computation, parameters: list[AnyShape], result: AnyShape) -> Computation:
+def _in_memory_order(
+    entry: Computation, parameters: list[AnyShape], result: AnyShape
+) -> Computation:
     wrapper, arguments = Computation(entry.name), []
     for old, shape in zip(entry.parameters, parameters, strict=True):
-        stored = (replace(x, dims=tuple(x.dims[a] for a in x.major_to_minor), layout=None) for x in leaves(shape))
+        stored = (
+            replace(x, dims=tuple(x.dims[a] for a in x.major_to_minor), layout=None)
+            for x in leaves(shape)
+        )
         arrays = builder.flatten(wrapper.parameter(with_leaves(shape, stored), old.name))
-        logical = (builder.transpose(x, inverse(s.major_to_minor)) for x, s in zip(arrays, leaves(shape), strict=True))
+        logical = (
+            builder.transpose(x, inverse(s.major_to_minor))
+            for x, s in zip(arrays, leaves(shape), strict=True)
+        )
         arguments.append(builder.unflatten(wrapper, shape, logical))
     arrays = builder.flatten(wrapper.inline(entry, arguments))
-    stored_results = (builder.transpose(x, s.major_to_minor) for x, s in zip(arrays, leaves(result), strict=True))
+    stored_results = (
+        builder.transpose(x, s.major_to_minor) for x, s in zip(arrays, leaves(result), strict=True)
+    )
     wrapper.root = builder.unflatten(wrapper, result, stored_results)
     return wrapper

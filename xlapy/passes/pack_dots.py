@@ -42,11 +42,16 @@ def pack_dot(x: Instruction, device: DeviceDescription) -> Instruction | None:
     if left[2] != (lhs.array.rank - 1,):
         rows = reshape(builder.transpose(rows, sum(left, ())), (*batch_dims, m, k))
         left = tuple(range(len(batch_dims))), (), (len(batch_dims) + 1,)
-    matrix = reshape(builder.transpose(builder.convert(rhs, dtype), rhs_batch + contracting + free), (batch, k, n))
+    matrix = reshape(
+        builder.transpose(builder.convert(rhs, dtype), rhs_batch + contracting + free),
+        (batch, k, n),
+    )
     count = ceil_div(n, width)
     padded = reshape(builder.pad_axis(matrix, 2, 0, -n % width), (batch, k, count, width))
     panels = reshape(builder.transpose(padded, (0, 2, 1, 3)), (*batch_dims, count, k, width))
-    packed = ops.Dot(op.dtype, left[0], left[2], tuple(range(len(batch_dims))), (len(batch_dims) + 1,))
+    packed = ops.Dot(
+        op.dtype, left[0], left[2], tuple(range(len(batch_dims))), (len(batch_dims) + 1,)
+    )
     product = make(packed, *(make(ops.OptimizationBarrier(), y) for y in (rows, panels)))
     product = reshape(product, (batch, m, count * width))
     return reshape(builder.slice_axis(product, 2, 0, n) if n % width else product, x.array.dims)

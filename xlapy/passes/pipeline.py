@@ -62,7 +62,9 @@ class Pipeline:
         self.planner, self.disabled = planner, planner.options.disable
         self.decisions: list[Decision] = []
         self.simplifiers = {
-            "algebraic_simplifier": partial(rewrite, matches=[r.match for r in RULES if r.name not in self.disabled]),
+            "algebraic_simplifier": partial(
+                rewrite, matches=[r.match for r in RULES if r.name not in self.disabled]
+            ),
             "constant_folding": fold_constants,
             "cse": eliminate_common_subexpressions,
         }
@@ -74,16 +76,25 @@ class Pipeline:
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
-            *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=[pack])))] * (not planner.device.is_gpu),
+            *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=[pack])))]
+            * (not planner.device.is_gpu),
             Pass("simplify", _everywhere(self.simplify), optional=False),
-            Pass("canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False),
+            Pass(
+                "canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False
+            ),
             Pass("dce", _everywhere(eliminate_dead_code), optional=False),
             Pass("contract_multiply_add", _in_kernels(contract_multiply_add)),
             Pass("priority_fusion", self.fuse, optional=False),
         ]
-        known = [*(p.name for p in self.passes if p.optional), *self.simplifiers, *(r.name for r in RULES)]
+        known = [
+            *(p.name for p in self.passes if p.optional),
+            *self.simplifiers,
+            *(r.name for r in RULES),
+        ]
         if unknown := [name for name in self.disabled if name not in known]:
-            raise ArgumentError(f"cannot disable {unknown[0]!r}; the choices are {', '.join(known)}")
+            raise ArgumentError(
+                f"cannot disable {unknown[0]!r}; the choices are {', '.join(known)}"
+            )
 
     def run(self, module: Module) -> Module:
         """The optimised module. The one that is given stays as it is."""

@@ -14,12 +14,16 @@ from xlapy.hlo.graph import Instruction
 from xlapy.passes.dataflow import Dataflow, Value
 
 
-def schedule(dataflow: Dataflow, overwrites: Iterable[tuple[Value, Instruction]]) -> list[Instruction]:
+def schedule(
+    dataflow: Dataflow, overwrites: Iterable[tuple[Value, Instruction]]
+) -> list[Instruction]:
     position = {x: number for number, x in enumerate(dataflow.steps)}
     order: nx.DiGraph[Instruction] = nx.DiGraph()
     order.add_nodes_from(dataflow.steps)
     for value, readers in dataflow.readers.items():
-        order.add_edges_from((value.instruction, x) for x in readers if value.instruction in position)
+        order.add_edges_from(
+            (value.instruction, x) for x in readers if value.instruction in position
+        )
     for value, writer in overwrites:
         for reader in dataflow.readers[value] if writer in position else ():
             if reader is not writer and not nx.has_path(order, writer, reader):

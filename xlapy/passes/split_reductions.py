@@ -37,7 +37,11 @@ def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | 
         length = lhs.dims[x.op.lhs_contracting[0]]
         parts = _parts(x, length, kept_minor, device) if device.is_gpu else 1
         # A CPU wants a part of both operands to stay in its cache, if the partial sums are few.
-        if not device.is_gpu and length > 8 * CACHED_LENGTH and x.array.size * length // CACHED_LENGTH < lhs.size + rhs.size:
+        if (
+            not device.is_gpu
+            and length > 8 * CACHED_LENGTH
+            and x.array.size * length // CACHED_LENGTH < lhs.size + rhs.size
+        ):
             parts = _equal_parts(length, length // CACHED_LENGTH)
         return _split_dot(x, x.op, parts) if parts > 1 else None
     if scan := as_scan(x):
@@ -77,7 +81,10 @@ def _split_reduce(x: Instruction, op: ops.Reduce, axis: int, parts: int) -> Inst
     if name is not None:
         wide = dtype.compute_type if dtype.is_float else dtype
         inputs, initials = ([builder.convert(y, wide)] for (y,) in (inputs, initials))
-        combiner, neutrals = builder.combiner(name, wide), [builder.constant(x, identity_element(name, wide), wide)]
+        combiner, neutrals = (
+            builder.combiner(name, wide),
+            [builder.constant(x, identity_element(name, wide), wide)],
+        )
     pieces = [_cut(y, axis, parts, neutral) for y, neutral in zip(inputs, neutrals, strict=True)]
     inner = tuple(a + (a >= axis) for a in op.axes)
     partial = builder.make(ops.Reduce(inner, combiner), *pieces, *neutrals)
@@ -86,7 +93,9 @@ def _split_reduce(x: Instruction, op: ops.Reduce, axis: int, parts: int) -> Inst
     return total if name is None else builder.convert(total, dtype)
 
 
-def _split_scan(x: Instruction, axis: int, backwards: bool, device: DeviceDescription) -> Instruction | None:
+def _split_scan(
+    x: Instruction, axis: int, backwards: bool, device: DeviceDescription
+) -> Instruction | None:
     """Scans each part by itself, and then adds the total of the parts before it."""
     (y, neutral), op, dims = x.operands, x.op, x.array.dims
     assert isinstance(op, ops.ReduceWindow)
@@ -106,14 +115,21 @@ def _split_scan(x: Instruction, axis: int, backwards: bool, device: DeviceDescri
     combiner, dtype = op.combiner, x.array.dtype
     if (name := simple_combiner(combiner)) and dtype.is_float:
         combiner = builder.combiner(name, dtype.compute_type)
-        y, neutral = builder.convert(y, dtype.compute_type), builder.constant(x, builder.constant_value(neutral), dtype.compute_type)
+        y, neutral = (
+            builder.convert(y, dtype.compute_type),
+            builder.constant(x, builder.constant_value(neutral), dtype.compute_type),
+        )
     pieces = _cut(y, axis, parts, neutral)
     totals = builder.make(ops.Reduce((axis + 1,), combiner), pieces, neutral)
     shift = -1 if backwards else 1
     before = scan(builder.pad_axis(totals, axis, shift, -shift, neutral), axis)
     spread = builder.broadcast(before, pieces.array.dims, others([axis + 1], len(dims) + 1))
-    whole = builder.convert(builder.apply_computation(combiner, spread, scan(pieces, axis + 1))[0], dtype)
-    joined = builder.reshape(whole, (*dims[:axis], parts * pieces.array.dims[axis + 1], *dims[axis + 1 :]))
+    whole = builder.convert(
+        builder.apply_computation(combiner, spread, scan(pieces, axis + 1))[0], dtype
+    )
+    joined = builder.reshape(
+        whole, (*dims[:axis], parts * pieces.array.dims[axis + 1], *dims[axis + 1 :])
+    )
     return joined if joined.shape == x.shape else builder.slice_axis(joined, axis, 0, dims[axis])
 
 
@@ -127,5 +143,7 @@ def _split_dot(x: Instruction, op: ops.Dot, parts: int) -> Instruction:
         rhs_batch=(right, *(a + (a > right) for a in op.rhs_batch)),
         rhs_contracting=(right + 1,),
     )
-    partial = builder.make(batched, _cut(x.operands[0], left, parts, 0), _cut(x.operands[1], right, parts, 0))
+    partial = builder.make(
+        batched, _cut(x.operands[0], left, parts, 0), _cut(x.operands[1], right, parts, 0)
+    )
     return builder.convert(builder.reduce("add", partial, [0]), op.dtype)

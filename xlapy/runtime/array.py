@@ -120,7 +120,9 @@ def as_numpy(value: Any, what: str) -> npt.NDArray[Any]:
         raise ArgumentError(f"{what} is not an array: {error}") from None
     array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in BY_NUMPY:
-        raise ArgumentError(f"{what} is not an array of numbers but {type(value).__name__} of {array.dtype}")
+        raise ArgumentError(
+            f"{what} is not an array of numbers but {type(value).__name__} of {array.dtype}"
+        )
     return array
 
 
@@ -180,7 +182,7 @@ class Array:
         block = self._share() if is_host and not copy else self._readable()
         values = self._form.decode(block.read(self._form.size))
         values.flags.writeable = not is_host
-        return np.array(values, dtype, copy=copy and is_host or None)
+        return np.array(values, dtype, copy=(copy and is_host) or None)
 
     def _interface(self, stream: int | None) -> dict[str, Any]:
         """Describes the memory to a library that will use it on `stream`."""
@@ -196,13 +198,20 @@ class Array:
         }
 
     def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
     ) -> Any:
         form, device = self._form, self.__dlpack_device__()
         if form.shape.dtype.bits < 8 or dl_device not in (None, device):
             raise BufferError(f"cannot export {form.shape} from {form.memory.kind} memory as asked")
         array = Array(form, self._readable().copy(form.size)) if copy else self
-        return dlpack.capsule(array._interface(stream), array, form.shape.dtype, device[0], max_version)
+        return dlpack.capsule(
+            array._interface(stream), array, form.shape.dtype, device[0], max_version
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU if self._form.memory is HostBlock else dlpack.CUDA, 0

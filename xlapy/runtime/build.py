@@ -18,7 +18,10 @@ LINES_PER_WORKER = 400
 
 def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, bytes]:
     target = backend.target()
-    keys = {k: cache.key("kernel", backend.name, target, k.source, k.threads) for k in dict.fromkeys(kernels)}
+    keys = {
+        k: cache.key("kernel", backend.name, target, k.source, k.threads)
+        for k in dict.fromkeys(kernels)
+    }
     binaries = {kernel: cache.load(key) for kernel, key in keys.items()}
     missing = sorted((k for k in keys if binaries[k] is None), key=lambda k: -len(k.source))
     for kernel, binary in zip(missing, _build(missing, backend, target), strict=True):

@@ -49,7 +49,9 @@ def key(*parts: object) -> str:
 
 def _is_private(folder: Path) -> bool:
     status = folder.stat()
-    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    return not hasattr(os, "getuid") or (
+        status.st_uid == os.getuid() and not status.st_mode & 0o022
+    )
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

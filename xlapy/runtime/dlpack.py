@@ -38,10 +38,14 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def capsule(interface: dict[str, Any], owner: Any, dtype: ElementType, device: int, max_version: Any) -> Any:
+def capsule(
+    interface: dict[str, Any], owner: Any, dtype: ElementType, device: int, max_version: Any
+) -> Any:
     """`interface` describes the memory, as `__array_interface__` does."""
     stand_in = dtype.numpy.str if dtype.kind == "complex" else f"<u{dtype.bits // 8}"
-    view = np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": stand_in}, owner=owner))
+    view = np.asarray(
+        SimpleNamespace(__array_interface__=interface | {"typestr": stand_in}, owner=owner)
+    )
     is_versioned = max_version is not None and max_version[0] >= 1
     exported = view.__dlpack__(max_version=max_version)
     start = _pointer_in(exported, b"dltensor_versioned" if is_versioned else b"dltensor")

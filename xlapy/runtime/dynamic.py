@@ -29,12 +29,20 @@ class DynamicExecutable(Executable):
             arrays.append(padded if shape.dynamic else x)
         *flat, ok = self._run((*arrays, *sizes))
         if not np.asarray(ok):
-            raise ArgumentError("set-dimension-size was given a size that is negative or over its bound")
+            raise ArgumentError(
+                "set-dimension-size was given a size that is negative or over its bound"
+            )
         shapes = leaves(signature.result)
-        results, counts = flat[: len(shapes)], (int(np.asarray(size)) for size in flat[len(shapes) :])
+        results, counts = (
+            flat[: len(shapes)],
+            (int(np.asarray(size)) for size in flat[len(shapes) :]),
+        )
         for position, shape in enumerate(shapes):
             if shape.dynamic:
-                kept = [slice(next(counts) if axis in shape.dynamic else None) for axis in range(shape.rank)]
+                kept = [
+                    slice(next(counts) if axis in shape.dynamic else None)
+                    for axis in range(shape.rank)
+                ]
                 results[position] = put(np.asarray(results[position])[*kept], ok._form.memory)
         return unflatten(signature.result, iter(results))
 
@@ -45,5 +53,7 @@ class DynamicExecutable(Executable):
         )
         if not fits or x.dtype != shape.dtype.numpy:
             given = Shape(BY_NUMPY[x.dtype], x.shape)
-            raise ArgumentError(f"{self._name_of(position)} must be within the bounds {shape}, but it is {given}")
+            raise ArgumentError(
+                f"{self._name_of(position)} must be within the bounds {shape}, but it is {given}"
+            )
         return x

@@ -110,7 +110,9 @@ class Executable:
         if len(arguments) != len(parameters):
             wanted = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
             listed = repr(TupleShape(parameters[:8]))[:-1] + ", ..." * (len(parameters) > 8) + ")"
-            raise ArgumentError(f"the program takes {wanted} {listed}, but was given {len(arguments)}")
+            raise ArgumentError(
+                f"the program takes {wanted} {listed}, but was given {len(arguments)}"
+            )
         for number, (shape, argument) in enumerate(zip(parameters, arguments, strict=True)):
             yield from self._arrays_in(argument, shape, number)
 
@@ -128,14 +130,21 @@ class Executable:
 
     def _name_of(self, position: int) -> str:
         parameters = self.program.visible.parameters
-        return self._describe([n for n, shape in enumerate(parameters) for _ in leaves(shape)][position])
+        return self._describe(
+            [n for n, shape in enumerate(parameters) for _ in leaves(shape)][position]
+        )
 
     def _convert(self, x: Any, form: Form, position: int) -> Block:
         """The block for an argument that is not already an `Array` of the right form."""
         shape = form.shape
         if type(x) is not np.ndarray or x.dtype != shape.dtype.numpy or x.shape != shape.dims:
             x = self._checked(x, shape, position)
-        is_ready = form.is_plain and form.memory.kind == "host" and x.flags.c_contiguous and x.flags.aligned
+        is_ready = (
+            form.is_plain
+            and form.memory.kind == "host"
+            and x.flags.c_contiguous
+            and x.flags.aligned
+        )
         return form.memory.lending(x if is_ready else form.encode(x))
 
     def _checked(self, x: Any, shape: Shape, position: int) -> Any:
@@ -155,7 +164,11 @@ class Executable:
         for place in self._donated:
             x, block = arguments[place], blocks[place]
             is_own = type(x) is Array and x._block is block
-            is_seen = (x._shared or (repeats and blocks.count(block) > 1)) if is_own else block.kind == "host"
+            is_seen = (
+                (x._shared or (repeats and blocks.count(block) > 1))
+                if is_own
+                else block.kind == "host"
+            )
             if is_seen:
                 blocks[place] = block.copy(self._forms[place].size)
 
@@ -168,6 +181,8 @@ class Executable:
 def _python_number(x: float, shape: Shape) -> Any:
     """A Python number has no width of its own, so it takes that of a parameter of its kind."""
     dtype = shape.dtype
-    if dtype.real_type.is_float or (dtype.is_integer and type(x) is int and dtype.limits[0] <= x <= dtype.limits[1]):
+    if dtype.real_type.is_float or (
+        dtype.is_integer and type(x) is int and dtype.limits[0] <= x <= dtype.limits[1]
+    ):
         return np.array(x, dtype.numpy)
     return as_numpy(x, "it")

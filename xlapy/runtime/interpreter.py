@@ -17,8 +17,13 @@ class InterpreterRunner(Runner):
 
     def execute(self, blocks: list[Block]) -> None:
         parameters = TupleShape(tuple(x.shape for x in self.entry.parameters))
-        arrays = (unpack(block.read(-1), shape) for block, shape in zip(blocks, leaves(parameters), strict=False))
+        arrays = (
+            unpack(block.read(-1), shape)
+            for block, shape in zip(blocks, leaves(parameters), strict=False)
+        )
         results = flatten(interpreter.evaluate(self.entry, *unflatten(parameters, arrays)))
         # A result may be a view of a donated argument, so all are copied before any is written.
-        for allocation, data in zip(self.program.results, [pack(x).copy() for x in results], strict=True):
+        for allocation, data in zip(
+            self.program.results, [pack(x).copy() for x in results], strict=True
+        ):
             blocks[allocation - FIRST_ARGUMENT].read(-1)[:] = data

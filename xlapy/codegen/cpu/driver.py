@@ -17,7 +17,15 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from xlapy.codegen.cpu.target import cores, target_machine
-from xlapy.program import MAX_ARGUMENTS, ConditionalThunk, Kernel, KernelThunk, Program, Slice, WhileThunk
+from xlapy.program import (
+    MAX_ARGUMENTS,
+    ConditionalThunk,
+    Kernel,
+    KernelThunk,
+    Program,
+    Slice,
+    WhileThunk,
+)
 
 I8, I32, I64 = map(ir.IntType, (8, 32, 64))
 ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, I64.as_pointer()])
@@ -42,7 +50,10 @@ def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> lis
     driver = _Driver()
     program.thunk.initialize(driver)
     driver.builder.ret_void()
-    return [*binaries.values(), target_machine(target, 0).emit_object(llvm.parse_assembly(str(driver.module)))]
+    return [
+        *binaries.values(),
+        target_machine(target, 0).emit_object(llvm.parse_assembly(str(driver.module))),
+    ]
 
 
 class _Driver:
@@ -63,10 +74,14 @@ class _Driver:
     def launch(self, thunk: KernelThunk) -> None:
         builder, kernel, symbol = self.builder, thunk.kernel, symbol_of(thunk.kernel)
         entry = self.module.globals.get(symbol) or ir.Function(self.module, ENTRY, symbol)
-        for position, word in enumerate([*map(self.address, thunk.buffers), *map(I64, thunk.scalars)]):
+        for position, word in enumerate(
+            [*map(self.address, thunk.buffers), *map(I64, thunk.scalars)]
+        ):
             builder.store(word, builder.gep(self.arguments, [I64(position)]))
         if chunks(kernel) > 1:
-            builder.call(self.parallel, [entry, self.arguments, I64(kernel.blocks), I64(chunks(kernel))])
+            builder.call(
+                self.parallel, [entry, self.arguments, I64(kernel.blocks), I64(chunks(kernel))]
+            )
         else:
             builder.call(entry, [I64(0), I64(kernel.blocks), self.arguments])
 
@@ -76,7 +91,9 @@ class _Driver:
         builder.branch(test)
         builder.position_at_end(test)
         thunk.condition.initialize(self)
-        builder.cbranch(builder.icmp_unsigned("!=", self.read(thunk.predicate, I8), I8(0)), body, done)
+        builder.cbranch(
+            builder.icmp_unsigned("!=", self.read(thunk.predicate, I8), I8(0)), body, done
+        )
         builder.position_at_end(body)
         thunk.body.initialize(self)
         builder.branch(test)

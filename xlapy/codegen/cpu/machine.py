@@ -26,7 +26,9 @@ from xlapy.hlo.element_type import F16, F32, F64, ElementType
 
 TARGET: ContextVar[str] = ContextVar("target")
 
-_INTRINSICS = {name: C_FUNCTIONS[name] for name in ("abs", "ceil", "copy-sign", "floor", "fma", "sqrt")}
+_INTRINSICS = {
+    name: C_FUNCTIONS[name] for name in ("abs", "ceil", "copy-sign", "floor", "fma", "sqrt")
+}
 _INTRINSICS |= {"round-nearest-even": "roundeven", "popcnt": "ctpop", "count-leading-zeros": "ctlz"}
 _INTRINSICS |= {"maximum": "maximum", "minimum": "minimum"}  # These two spread NaN.
 
@@ -46,7 +48,9 @@ class CpuMachine(LlvmMachine):
             return (1 / sqrt(x)).data
         if name in _INTRINSICS:
             values += [I1(0)] * (name == "count-leading-zeros")  # It is defined for zero.
-            return self.call(f"llvm.{_INTRINSICS[name]}.{_suffix(x.dtype, x.size)}", x.data.type, *values)
+            return self.call(
+                f"llvm.{_INTRINSICS[name]}.{_suffix(x.dtype, x.size)}", x.data.type, *values
+            )
 
         def from_libm() -> Any:
             symbol = C_FUNCTIONS[name] + "f" * (x.dtype is F32)
@@ -56,9 +60,13 @@ class CpuMachine(LlvmMachine):
             return from_libm()
         result = vectorised(x).data
         if name in ("sine", "cosine"):
-            is_rare = self.builder.bitcast((~(absolute(x) < maths.LARGEST_ANGLE)).data, ir.IntType(x.size))
+            is_rare = self.builder.bitcast(
+                (~(absolute(x) < maths.LARGEST_ANGLE)).data, ir.IntType(x.size)
+            )
             usual = self.builder.block
-            with self.builder.if_then(self.builder.icmp_unsigned("!=", is_rare, is_rare.type(0)), likely=False):
+            with self.builder.if_then(
+                self.builder.icmp_unsigned("!=", is_rare, is_rare.type(0)), likely=False
+            ):
                 choices = (result, usual), (from_libm(), self.builder.block)
             result = self.builder.phi(result.type)
             for choice in choices:
@@ -111,7 +119,9 @@ class CpuMachine(LlvmMachine):
         if not run.is_ragged or run.length == 1:
             return super().load_run(at, run)
         name, pointer, mask = self._masked("load", at, run)
-        return self.call(name, pointer.type.pointee, pointer, I32(1), mask, pointer.type.pointee(None))
+        return self.call(
+            name, pointer.type.pointee, pointer, I32(1), mask, pointer.type.pointee(None)
+        )
 
     def store_run(self, at: Address, run: Run, vector: Any) -> None:
         if not run.is_ragged or run.length == 1:

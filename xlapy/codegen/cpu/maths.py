@@ -47,7 +47,9 @@ def _mantissa_bits(x: Tile) -> int:
 
 
 def _power_of_two(n: Tile, like: Tile) -> Tile:
-    return reinterpret((n + (np.finfo(like.dtype.numpy).maxexp - 1)) << _mantissa_bits(like), like.dtype)
+    return reinterpret(
+        (n + (np.finfo(like.dtype.numpy).maxexp - 1)) << _mantissa_bits(like), like.dtype
+    )
 
 
 def _reduced_exponential(x: Tile) -> tuple[Tile, Tile]:
@@ -87,7 +89,11 @@ def tanh(x: Tile) -> Tile:
 
 
 def log(x: Tile) -> Tile:
-    info, bits, integer = np.finfo(x.dtype.numpy), _mantissa_bits(x), integer_type("signed", x.dtype.bits)
+    info, bits, integer = (
+        np.finfo(x.dtype.numpy),
+        _mantissa_bits(x),
+        integer_type("signed", x.dtype.bits),
+    )
     is_subnormal = x < float(info.smallest_normal)
     word = reinterpret(select(is_subnormal, x * 2.0**bits, x), integer)
     # x = 2^n * (1 + f), with 1 + f between the roots of one half and of two.
@@ -99,7 +105,9 @@ def log(x: Tile) -> Tile:
     series = _polynomial(s * s, (2 / k for k in range(3, 11 if x.dtype is F32 else 23, 2)))
     high, low = _in_two(Decimal(2).ln(), x)
     result = fma(exponent, high, fma(s, fma(s * s, series, -f), fma(exponent, low, f)))
-    return select((x > 0) & (x < math.inf), result, select(x == 0, -math.inf, select(x < 0, math.nan, x)))
+    return select(
+        (x > 0) & (x < math.inf), result, select(x == 0, -math.inf, select(x < 0, math.nan, x))
+    )
 
 
 def log_plus_one(x: Tile) -> Tile:
@@ -122,7 +130,9 @@ def _shifted_sine(x: Tile, quarter_turns: int) -> Tile:
     r = cast(fma(n, -low, fma(n, -high, wide)), F32)
     odd, even = ([(-1) ** (k // 2) / math.factorial(k) for k in range(j, 11, 2)] for j in (3, 0))
     quadrant = cast(n, S32) + quarter_turns
-    size = select(quadrant & 1 == 0, fma(r * r * r, _polynomial(r * r, odd), r), _polynomial(r * r, even))
+    size = select(
+        quadrant & 1 == 0, fma(r * r * r, _polynomial(r * r, odd), r), _polynomial(r * r, even)
+    )
     return select(quadrant & 2 == 0, size, -size)
 
 

@@ -32,4 +32,6 @@ def describe(target: str) -> DeviceDescription:
 
 def target_machine(target: str, effort: int = 3) -> Any:
     triple, name, features = target.split(" ")
-    return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=effort, jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        name, features, opt=effort, jit=True
+    )

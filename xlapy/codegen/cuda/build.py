@@ -41,7 +41,13 @@ def build(kernel: Kernel, architecture: str, output: str = "cubin") -> bytes:
         output="ltoir",
     )
     # No contraction: the passes have already chosen which products may skip their rounding.
-    options = [f"-arch={architecture}", "-lto", "-fma=0", "-no-cache", *["-ptx"] * (output == "ptx")]
+    options = [
+        f"-arch={architecture}",
+        "-lto",
+        "-fma=0",
+        "-no-cache",
+        *["-ptx"] * (output == "ptx"),
+    ]
     linker = nvjitlink.create(len(options), options)
 
     def read(what: str) -> bytes:

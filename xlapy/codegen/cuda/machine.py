@@ -36,10 +36,14 @@ class CudaMachine(LlvmMachine):
             if isinstance(argument.type, ir.PointerType):
                 argument.add_attribute("noalias")
 
-    def asm(self, text: str, constraints: str, result: Any, *arguments: Any, pure: bool = True) -> Any:
+    def asm(
+        self, text: str, constraints: str, result: Any, *arguments: Any, pure: bool = True
+    ) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         code = ir.InlineAsm(signature, text, constraints, side_effect=not pure)
-        return self.builder.call(code, arguments, attrs=["readnone"] if pure else ["convergent"] * ("sync" in text))
+        return self.builder.call(
+            code, arguments, attrs=["readnone"] if pure else ["convergent"] * ("sync" in text)
+        )
 
     def function(self, name: str, *operands: Tile) -> Any:
         x, values = operands[0], [operand.data for operand in operands]
@@ -73,9 +77,13 @@ class CudaMachine(LlvmMachine):
         if dtype not in (BF16, F16):
             return super().narrow(x, dtype)
         if x.size % 2:
-            return self.each(lambda a: self.asm(f"cvt.rn.{dtype}.f32 $0, $1;", "=h,f", I16, a), x.data)
+            return self.each(
+                lambda a: self.asm(f"cvt.rn.{dtype}.f32 $0, $1;", "=h,f", I16, a), x.data
+            )
         values, text = self.elements(x.data), f"cvt.rn.{dtype}x2.f32 $0, $2, $1;"
-        pairs = [self.asm(text, "=r,f,f", I32, *values[i : i + 2]) for i in range(0, len(values), 2)]
+        pairs = [
+            self.asm(text, "=r,f,f", I32, *values[i : i + 2]) for i in range(0, len(values), 2)
+        ]
         return self.builder.bitcast(self.vector(pairs), tile_type(dtype, x.shape))
 
     def spans(self, offsets: list[int], at: Address, exact: bool) -> Iterator[tuple[int, int]]:
@@ -107,7 +115,9 @@ class CudaMachine(LlvmMachine):
         text = f"ld.global{hints}{suffix} {registers}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
-        loaded = self.asm(text, constraints, result, self.builder.ptrtoint(pointer, I64), pure=is_input)
+        loaded = self.asm(
+            text, constraints, result, self.builder.ptrtoint(pointer, I64), pure=is_input
+        )
         if len(words) > 1:
             loaded = self.vector([self.builder.extract_value(loaded, i) for i in range(len(words))])
         return self.builder.bitcast(loaded, kind)
@@ -117,7 +127,10 @@ class CudaMachine(LlvmMachine):
             return super().write(at, pointer, vector, size)
         words, suffix, registers, letter = _words(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
-        text, constraints = f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {registers};", f"{letter}," * len(words)
+        text, constraints = (
+            f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {registers};",
+            f"{letter}," * len(words),
+        )
         address = self.builder.ptrtoint(pointer, I64)
         self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
         return None
@@ -133,13 +146,19 @@ class CudaMachine(LlvmMachine):
     def shared_array(self, dtype: ElementType, size: int) -> Any:
         module, storage = self.builder.module, ir.ArrayType(I8, size * max(8, dtype.bits) // 8)
         array = ir.GlobalVariable(module, storage, module.get_unique_name("shared"), SHARED_MEMORY)
-        array.initializer, array.linkage, array.align = storage(ir.Undefined), "internal", VECTOR_BYTES
+        array.initializer, array.linkage, array.align = (
+            storage(ir.Undefined),
+            "internal",
+            VECTOR_BYTES,
+        )
         first = self.builder.bitcast(array, I8.as_pointer(SHARED_MEMORY))
         return self.builder.addrspacecast(first, I8.as_pointer())
 
     def shuffle_xor(self, x: Tile, distance: Tile) -> Any:
         text = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
-        return self.each(lambda a: self.asm(text, "=r,r,r", I32, a, distance.data, pure=False), x.data)
+        return self.each(
+            lambda a: self.asm(text, "=r,r,r", I32, a, distance.data, pure=False), x.data
+        )
 
     def set_condition(self, handle: Tile, value: Tile) -> None:
         self.call("cudaGraphSetConditional", ir.VoidType(), handle.data, value.data)

@@ -51,7 +51,9 @@ def to_bits(x: Tile) -> Tile:
     word = integer_type("unsigned", max(8, x.dtype.bits))
     if x.dtype is PRED:
         return cast(x, word)
-    return reinterpret(x, word) & (2**x.dtype.bits - 1) if x.dtype.bits < 8 else reinterpret(x, word)
+    return (
+        reinterpret(x, word) & (2**x.dtype.bits - 1) if x.dtype.bits < 8 else reinterpret(x, word)
+    )
 
 
 def from_bits(bits: Tile, dtype: ElementType) -> Tile:
@@ -81,7 +83,9 @@ def reduce_precision(x: Tile, exponent_bits: int, mantissa_bits: int) -> Tile:
         rounded = from_bits(bits >> dropped << dropped, x.dtype)
     if exponent_bits < info.nexp:
         bias, size = 2 ** (exponent_bits - 1) - 1, absolute(widen(rounded))
-        size = select(size < 2.0 ** (1 - bias), 0, select(size >= 2.0 ** (bias + 1), float("inf"), size))
+        size = select(
+            size < 2.0 ** (1 - bias), 0, select(size >= 2.0 ** (bias + 1), float("inf"), size)
+        )
         rounded = narrow(copy_sign(size, widen(rounded)), x.dtype)
     return select(x != x, x, rounded)
 

@@ -33,13 +33,25 @@ __all__ = ["atomic_update", "load", "overwrite", "set_condition", "shared_array"
 Lanes = Static | int
 
 
-def _address(buffer: Buffer, start: Value, lanes: Lanes, aligned: int, where: Value | None, streaming: bool = False) -> Address:
+def _address(
+    buffer: Buffer,
+    start: Value,
+    lanes: Lanes,
+    aligned: int,
+    where: Value | None,
+    streaming: bool = False,
+) -> Address:
     mask = None if where is None else as_tile(where, PRED)
     return Address(buffer, as_tile(start), np.asarray(lanes), aligned, mask, streaming)
 
 
 def load(
-    buffer: Buffer, start: Value, lanes: Lanes = 0, aligned: int = 1, where: Value | None = None, streaming: bool = False
+    buffer: Buffer,
+    start: Value,
+    lanes: Lanes = 0,
+    aligned: int = 1,
+    where: Value | None = None,
+    streaming: bool = False,
 ) -> Tile:
     """`buffer[start + lanes]`. Where `where` is false the index may be bad and the value is junk."""
     at, dtype = _address(buffer, start, lanes, aligned, where, streaming), buffer.dtype
@@ -58,7 +70,10 @@ def store(
     where: Value | None = None,
     streaming: bool = False,
 ) -> None:
-    at, value = _address(buffer, start, lanes, aligned, where, streaming), as_tile(value, buffer.dtype)
+    at, value = (
+        _address(buffer, start, lanes, aligned, where, streaming),
+        as_tile(value, buffer.dtype),
+    )
     if value.dtype is not buffer.dtype:
         raise TypeError(f"cannot store {value.dtype} in a buffer of {buffer.dtype}")
     value = broadcast_to(value, at.shape)

@@ -23,7 +23,9 @@ class _Format:
         self.sign = 1 << (dtype.bits - 1)
         with np.errstate(all="ignore"):
             special = np.array([info.max, np.inf, np.nan, -0.0], np.float32).astype(dtype.numpy)
-        self.largest, self.overflow, self.nan, self.minus_zero = special.view(self.word.numpy).tolist()
+        self.largest, self.overflow, self.nan, self.minus_zero = special.view(
+            self.word.numpy
+        ).tolist()
         self.has_infinity = dtype.limits[1] == np.inf
 
 

@@ -1,6 +1,6 @@
 """Sums of products: dot and convolution. Both accumulate in at least f32 and round once.
 
-    f32[M,N] dot(a, b)    reads a at (d0, d1)[s0] -> (d0, s0) and b at (d0, d1)[s0] -> (s0, d1)
+f32[M,N] dot(a, b)    reads a at (d0, d1)[s0] -> (d0, s0) and b at (d0, d1)[s0] -> (s0, d1)
 """
 
 from __future__ import annotations
@@ -134,7 +134,9 @@ class Convolution(Contraction, opcode="convolution"):
         batch, *spatial, features = (x.dims[axis] for axis in self.labels.input)
         inputs, *extents, outputs = (kernel.dims[axis] for axis in self.labels.kernel)
         groups = self.feature_groups * self.batch_groups
-        require(min(self.feature_groups, self.batch_groups) == 1, "only one group count may exceed 1")
+        require(
+            min(self.feature_groups, self.batch_groups) == 1, "only one group count may exceed 1"
+        )
         require(extents == [axis.size for axis in self.window], f"its window does not fit {kernel}")
         require(features == inputs * self.feature_groups, f"{x} and {kernel} differ in features")
         require(outputs % groups == 0 == batch % self.batch_groups, "its groups are not equal")

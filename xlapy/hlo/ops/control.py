@@ -176,7 +176,9 @@ class Scan(Op, opcode="scan"):
         stacks = [np.empty((length, *y.dims), y.dtype.numpy) for y in shapes]
         for step in range(length)[:: -1 if self.is_reverse else 1]:
             slices = [np.asarray(x.take(step, self.axis)) for x in inputs]
-            outputs, carries = self.split(flatten(interpreter.evaluate(self.body, *slices, *carries)))
+            outputs, carries = self.split(
+                flatten(interpreter.evaluate(self.body, *slices, *carries))
+            )
             for stack, output in zip(stacks, outputs, strict=True):
                 stack[step] = output
         results = (*(np.moveaxis(stack, 0, self.axis) for stack in stacks), *carries)

@@ -127,11 +127,15 @@ class Gather(Op, opcode="gather"):
         require(0 <= self.vector_axis <= indices.rank, f"index_vector_dim is outside {indices}")
         components = (*indices.dims, 1)[self.vector_axis]
         require(components == len(self.start_axes), f"{indices} holds vectors of the wrong length")
-        require_axes(self.collapsed + self.batching, x.rank, "its collapsed and batching dimensions")
+        require_axes(
+            self.collapsed + self.batching, x.rank, "its collapsed and batching dimensions"
+        )
         require_axes(self.start_axes + self.batching, x.rank, "its indexed and batching dimensions")
         require_axes((*self.indices_batching, self.vector_axis), indices.rank + 1)
         shared = [(*indices.dims, -1)[axis] for axis in self.indices_batching]
-        require(shared == [x.dims[axis] for axis in self.batching], "its batching dimensions differ")
+        require(
+            shared == [x.dims[axis] for axis in self.batching], "its batching dimensions differ"
+        )
         batch = [indices.dims[axis] for axis in others([self.vector_axis], indices.rank)]
         window = [self.sizes[axis] for axis in others(self.collapsed + self.batching, x.rank)]
         rank = len(batch) + len(window)
@@ -232,7 +236,9 @@ class Scatter(Op, opcode="scatter"):
         return arrays, indices, updates
 
     def infer(self, x: Shape, *rest: Shape) -> AnyShape:
-        require(rest and len(rest) % 2 == 0, "it needs arrays, indices and an update for each array")
+        require(
+            rest and len(rest) % 2 == 0, "it needs arrays, indices and an update for each array"
+        )
         arrays, indices, updates = self.split([x, *rest])
         # Updates of an empty array are all dropped, but their shape is checked as usual.
         dims = tuple(max(size, a in self.inserted) for a, size in enumerate(x.dims))

@@ -164,7 +164,9 @@ FUNCTIONS = {
     "is-finite": Function(1, FLOAT, _widened(np.isfinite), result=lambda dtype: PRED),
     "sqrt": Function(1, INEXACT, _precisely(np.sqrt), 10),
     "rsqrt": Function(1, INEXACT, _precisely(lambda x: 1 / np.sqrt(x)), 6),
-    "cbrt": Function(1, INEXACT, _precisely(lambda x: np.cbrt(x) if np.isrealobj(x) else x ** (1 / 3)), 25),
+    "cbrt": Function(
+        1, INEXACT, _precisely(lambda x: np.cbrt(x) if np.isrealobj(x) else x ** (1 / 3)), 25
+    ),
     "exponential": Function(1, INEXACT, _precisely(np.exp), 9),
     "exponential-minus-one": Function(1, INEXACT, _precisely(np.expm1), 22),
     "log": Function(1, INEXACT, _precisely(np.log), 22),
@@ -212,7 +214,9 @@ class Elementwise(Pointwise):
 
 OPS.update(dict.fromkeys(FUNCTIONS, Elementwise))
 
-DIRECTIONS = {name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")}
+DIRECTIONS = {
+    name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")
+}
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,9 @@ class TriangularSolve(Op, opcode="triangular-solve"):
     def infer(self, a: Shape, b: Shape) -> Shape:
         _require_square(a)
         fits = a.rank == b.rank and a.dtype is b.dtype and a.dims[:-2] == b.dims[:-2]
-        require(fits and b.dims[-2 if self.left_side else -1] == a.dims[-1], f"{a} does not fit {b}")
+        require(
+            fits and b.dims[-2 if self.left_side else -1] == a.dims[-1], f"{a} does not fit {b}"
+        )
         return b.with_dims(b.dims)
 
     def evaluate(self, a: Array, b: Array) -> Array:

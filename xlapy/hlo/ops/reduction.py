@@ -39,7 +39,12 @@ if TYPE_CHECKING:
     from xlapy.hlo.graph import Computation
 
 
-_ACCUMULATORS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+_ACCUMULATORS = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
 
 
 def identity_element(opcode: str | None, dtype: ElementType) -> Array | None:
@@ -135,7 +140,10 @@ class Reduce(Reduction, opcode="reduce"):
         return rows.reshape(*(x.shape[axis] for axis in kept), length)
 
     def input_map(self, result: Shape, x: Shape) -> IndexingMap:
-        kept, swept = numbered("d", result.dims), numbered("s", (x.dims[a] for a in sorted(self.axes)))
+        kept, swept = (
+            numbered("d", result.dims),
+            numbered("s", (x.dims[a] for a in sorted(self.axes))),
+        )
         sources = iter(kept), iter(swept)
         return IndexingMap(kept, tuple(next(sources[a in self.axes]) for a in range(x.rank)), swept)
 
@@ -152,7 +160,9 @@ class ReduceWindow(Reduction, opcode="reduce-window"):
 
     def as_scan(self, dims: Dims) -> tuple[int, bool] | None:
         """The axis, and whether it runs backwards, if each window reaches to one end of an axis."""
-        match [(axis, window) for axis, window in enumerate(self.window) if window != WindowAxis(1)]:
+        match [
+            (axis, window) for axis, window in enumerate(self.window) if window != WindowAxis(1)
+        ]:
             case [(axis, window)] if window in scan_windows(dims[axis]):
                 return axis, window.high > 0
         return None
@@ -160,12 +170,21 @@ class ReduceWindow(Reduction, opcode="reduce-window"):
     def evaluate(self, *operands: Array) -> Any:
         (x, initial, *more), opcode = operands, simple_combiner(self.combiner)
         scan, dtype = self.as_scan(x.shape), BY_NUMPY[x.dtype]
-        if more or scan is None or opcode not in _ACCUMULATORS or initial != identity_element(opcode, dtype):
+        if (
+            more
+            or scan is None
+            or opcode not in _ACCUMULATORS
+            or initial != identity_element(opcode, dtype)
+        ):
             return super().evaluate(*operands)
         # Laying out every window of a long cumulative sum would take quadratic memory.
         flipped, wide = scan[:1] * scan[1], float if dtype.is_float else widen(x).dtype
-        terms = np.flip(widen(x), flipped).astype(wide) + (opcode == "add" and dtype.is_float and initial)
-        return np.flip(_ACCUMULATORS[opcode].accumulate(terms, scan[0], wide), flipped).astype(x.dtype)
+        terms = np.flip(widen(x), flipped).astype(wide) + (
+            opcode == "add" and dtype.is_float and initial
+        )
+        return np.flip(_ACCUMULATORS[opcode].accumulate(terms, scan[0], wide), flipped).astype(
+            x.dtype
+        )
 
     def gathered(self, x: Array, initial: Array) -> Array:
         dims = self.result_dims(Shape(BY_NUMPY[x.dtype], x.shape))
@@ -234,5 +253,7 @@ def combine_at(
     for batch in turns(positions):
         at = positions[batch]
         arguments = [target[at] for target in targets] + [update[batch] for update in updates]
-        for target, new in zip(targets, interpreter.evaluate_each(combiner, *arguments), strict=True):
+        for target, new in zip(
+            targets, interpreter.evaluate_each(combiner, *arguments), strict=True
+        ):
             target[at] = new

@@ -54,7 +54,9 @@ class WindowAxis(NamedTuple):
 Window = tuple[WindowAxis, ...]
 
 
-def taps(x: Array, window: Sequence[WindowAxis], fill: Array) -> Iterator[tuple[tuple[int, ...], Array]]:
+def taps(
+    x: Array, window: Sequence[WindowAxis], fill: Array
+) -> Iterator[tuple[tuple[int, ...], Array]]:
     """For each position in the window, the element that every window has there."""
     counts = [axis.result_size(size) for axis, size in zip(window, x.shape, strict=True)]
     if 0 in counts:

@@ -26,7 +26,8 @@ Value = Any  # A `Padded`, or a list of values for a tuple.
 
 def is_dynamic(module: Module) -> bool:
     return any(
-        isinstance(x.op, ops.GetDimensionSize | ops.SetDimensionSize) or any(s.dynamic for s in leaves(x.shape))
+        isinstance(x.op, ops.GetDimensionSize | ops.SetDimensionSize)
+        or any(s.dynamic for s in leaves(x.shape))
         for x in module.instructions()
     )
 
@@ -39,17 +40,24 @@ def _shape_with(shape: AnyShape, *values: Value) -> AnyShape:
     """`shape`, also dynamic wherever one of the values is."""
     rows = zip(leaves(shape), *map(_arrays, values), strict=True)
     axes = ((leaf, {*leaf.dynamic}.union(*(y.sizes for y in arrays))) for leaf, *arrays in rows)
-    return with_leaves(shape, (replace(leaf, dynamic=tuple(sorted(dynamic))) for leaf, dynamic in axes))
+    return with_leaves(
+        shape, (replace(leaf, dynamic=tuple(sorted(dynamic))) for leaf, dynamic in axes)
+    )
 
 
 def _flat_shapes(shape: AnyShape) -> list[Shape]:
     arrays = leaves(shape)
-    return [replace(x, dynamic=()) for x in arrays] + [Shape(S32, ()) for x in arrays for _ in x.dynamic]
+    return [replace(x, dynamic=()) for x in arrays] + [
+        Shape(S32, ()) for x in arrays for _ in x.dynamic
+    ]
 
 
 def _flatten(value: Value, shape: AnyShape, ok: Instruction) -> Instruction:
     """A tuple of the arrays, their sizes and `ok`."""
-    pairs, zero = list(zip(_arrays(value), leaves(shape), strict=True)), builder.constant(ok, 0, S32)
+    pairs, zero = (
+        list(zip(_arrays(value), leaves(shape), strict=True)),
+        builder.constant(ok, 0, S32),
+    )
     sizes = [zero + y.size(axis) for y, leaf in pairs for axis in leaf.dynamic]
     return builder.make(ops.Tuple(), *(y.array for y, _ in pairs), *sizes, ok)
 
@@ -57,7 +65,9 @@ def _flatten(value: Value, shape: AnyShape, ok: Instruction) -> Instruction:
 def _unflatten(flat: Iterable[Instruction], shape: AnyShape) -> Value:
     remaining: Iterator[Instruction] = iter(flat)
     arrays = [(next(remaining), leaf) for leaf in leaves(shape)]
-    return unflatten(shape, iter([Padded(x, {a: next(remaining) for a in leaf.dynamic}) for x, leaf in arrays]))
+    return unflatten(
+        shape, iter([Padded(x, {a: next(remaining) for a in leaf.dynamic}) for x, leaf in arrays])
+    )
 
 
 def pad_dynamic_shapes(module: Module) -> AnyShape:
@@ -65,7 +75,9 @@ def pad_dynamic_shapes(module: Module) -> AnyShape:
     old, entry = module.entry, Computation(module.entry.name)
     parameters = TupleShape(tuple(x.shape for x in old.parameters))
     padder = _Padder(entry, entry.add(ops.Constant.of(True)))
-    result = padder.expand(old, _unflatten(map(entry.parameter, _flat_shapes(parameters)), parameters))
+    result = padder.expand(
+        old, _unflatten(map(entry.parameter, _flat_shapes(parameters)), parameters)
+    )
     shape = _shape_with(old.root.shape, result)
     entry.root = _flatten(result, shape, padder.ok)
     module.entry, module.aliases, module.entry_layout = entry, (), None
@@ -114,11 +126,19 @@ class _Padder:
             case ops.While():
                 return self.expand_while(x.op, x.shape, operands[0])
             case ops.Conditional(branches):
-                shapes = [_shape_with(y.shape, value) for y, value in zip(x.operands[1:], operands[1:], strict=True)]
+                shapes = [
+                    _shape_with(y.shape, value)
+                    for y, value in zip(x.operands[1:], operands[1:], strict=True)
+                ]
                 started = list(map(self.called, branches, shapes))
                 shape = _shape_with(x.shape, *(value for _, value in started))
-                op = ops.Conditional(tuple(padder.finish(value, shape) for padder, value in started))
-                flat = (_flatten(value, s, self.ok) for value, s in zip(operands[1:], shapes, strict=True))
+                op = ops.Conditional(
+                    tuple(padder.finish(value, shape) for padder, value in started)
+                )
+                flat = (
+                    _flatten(value, s, self.ok)
+                    for value, s in zip(operands[1:], shapes, strict=True)
+                )
                 return self.call(op, [operands[0].array, *flat], shape)
             case ops.GetDimensionSize(axis):
                 return Padded(builder.constant(self.ok, 0, S32) + operands[0].size(axis), {})

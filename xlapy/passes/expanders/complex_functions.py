@@ -59,12 +59,18 @@ def divide(z: Complex, w: Complex) -> Complex:
     (a, b), (c, d) = (choose(swap, (v.imag, -v.real), v) for v in (z, w))
     ratio = d / c
     scale = c + d * ratio
-    return choose(_is(c, 0) & _is(d, 0), (a / apply("abs", c), b / apply("abs", c)), ((a + b * ratio) / scale, (b - a * ratio) / scale))
+    return choose(
+        _is(c, 0) & _is(d, 0),
+        (a / apply("abs", c), b / apply("abs", c)),
+        ((a + b * ratio) / scale, (b - a * ratio) / scale),
+    )
 
 
 def exponential(z: Complex) -> Complex:
     size = apply("exponential", z.real)
-    return Complex(size * apply("cosine", z.imag), select(_is(z.imag, 0), z.imag, size * apply("sine", z.imag)))
+    return Complex(
+        size * apply("cosine", z.imag), select(_is(z.imag, 0), z.imag, size * apply("sine", z.imag))
+    )
 
 
 def exponential_minus_one(z: Complex) -> Complex:
@@ -75,7 +81,9 @@ def exponential_minus_one(z: Complex) -> Complex:
 
 def log(z: Complex) -> Complex:
     large, r = _scaled_modulus(z)
-    return Complex(apply("log", large) + 0.5 * apply("log-plus-one", r), apply("atan2", z.imag, z.real))
+    return Complex(
+        apply("log", large) + 0.5 * apply("log-plus-one", r), apply("atan2", z.imag, z.real)
+    )
 
 
 def log_plus_one(z: Complex) -> Complex:
@@ -87,7 +95,11 @@ def log_plus_one(z: Complex) -> Complex:
 def sqrt(z: Complex) -> Complex:
     a, b = z
     large = apply("sqrt", 0.5 * apply("abs", a) + 0.5 * modulus(z))
-    small = select(_is(large, 0), 0, select(_is(apply("abs", b), math.inf), math.inf, apply("abs", b) / (2 * large)))
+    small = select(
+        _is(large, 0),
+        0,
+        select(_is(apply("abs", b), math.inf), math.inf, apply("abs", b) / (2 * large)),
+    )
     real, size = choose(compare("LT", a, 0), (small, large), (large, small))
     return Complex(real, _with_sign_of(size, b))
 
@@ -143,7 +155,9 @@ def logistic(z: Complex) -> Complex:
 
 def precedes(z: Complex, w: Complex) -> Instruction:
     """Complex numbers are ordered by their real parts first."""
-    return compare("LT", z.real, w.real) | (compare("EQ", z.real, w.real) & compare("LT", z.imag, w.imag))
+    return compare("LT", z.real, w.real) | (
+        compare("EQ", z.real, w.real) & compare("LT", z.imag, w.imag)
+    )
 
 
 FUNCTIONS: dict[str, Callable[..., Complex | Instruction]] = {
@@ -157,4 +171,21 @@ FUNCTIONS: dict[str, Callable[..., Complex | Instruction]] = {
     "cbrt": lambda z: power(z, _number(z.real, 1 / 3)),
     "exponential-minus-one": exponential_minus_one,
     "log-plus-one": log_plus_one,
-} | {f.__name__: f for f in (multiply, divide, exponential, log, sqrt, power, sine, cosine, tanh, tan, atan2, sign, logistic)}
+} | {
+    f.__name__: f
+    for f in (
+        multiply,
+        divide,
+        exponential,
+        log,
+        sqrt,
+        power,
+        sine,
+        cosine,
+        tanh,
+        tan,
+        atan2,
+        sign,
+        logistic,
+    )
+}

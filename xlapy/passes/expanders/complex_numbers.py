@@ -31,7 +31,9 @@ def _is_complex(shape: AnyShape) -> bool:
 
 def _in_pairs(shape: AnyShape) -> AnyShape:
     def pair(leaf: Shape) -> AnyShape:
-        return TupleShape((leaf.with_dtype(leaf.dtype.real_type),) * 2) if _is_complex(leaf) else leaf
+        return (
+            TupleShape((leaf.with_dtype(leaf.dtype.real_type),) * 2) if _is_complex(leaf) else leaf
+        )
 
     return with_leaves(shape, map(pair, leaves(shape)))
 
@@ -51,7 +53,9 @@ def _parts(value: Value) -> list[Instruction]:
 def _from_memory(x: Instruction) -> Complex:
     dims = x.array.dims
     pairs = reinterpret(x, Shape(x.array.dtype.real_type, (*dims, 2)))
-    return Complex(*(builder.reshape(builder.slice_axis(pairs, -1, n, n + 1), dims) for n in (0, 1)))
+    return Complex(
+        *(builder.reshape(builder.slice_axis(pairs, -1, n, n + 1), dims) for n in (0, 1))
+    )
 
 
 def _to_memory(z: Complex, shape: Shape) -> Instruction:
@@ -66,11 +70,15 @@ def expand_complex_numbers(module: Module) -> None:
     arguments = []
     for x in old.parameters:
         arrays = builder.flatten(entry.parameter(x.shape, x.name))
-        parts = [part for y in arrays for part in (_from_memory(y) if _is_complex(y.shape) else [y])]
+        parts = [
+            part for y in arrays for part in (_from_memory(y) if _is_complex(y.shape) else [y])
+        ]
         arguments.append(builder.unflatten(entry, _in_pairs(x.shape), parts))
     results = iter(builder.flatten(_Expander().expand_into(entry, old, arguments)))
     stored = (
-        _to_memory(Complex(next(results), next(results)), shape) if _is_complex(shape) else next(results)
+        _to_memory(Complex(next(results), next(results)), shape)
+        if _is_complex(shape)
+        else next(results)
         for shape in leaves(old.root.shape)
     )
     entry.root, module.entry = builder.unflatten(entry, old.root.shape, stored), entry
@@ -82,14 +90,19 @@ class _Expander:
 
     def _callee(self, old: Computation) -> Computation:
         new = Computation(old.name)
-        new.root = self.expand_into(new, old, [new.parameter(_in_pairs(x.shape), x.name) for x in old.parameters])
+        new.root = self.expand_into(
+            new, old, [new.parameter(_in_pairs(x.shape), x.name) for x in old.parameters]
+        )
         return new
 
     def scalar_function(self, old: Computation, *, is_comparator: bool) -> Computation:
         """A combiner or comparator whose op takes each part as an operand of its own."""
         new, shapes = Computation(old.name), [_in_pairs(x.shape) for x in old.parameters]
         if is_comparator:  # It takes a left and a right element of each operand in turn.
-            pairs = [[(new.parameter(leaf), new.parameter(leaf)) for leaf in leaves(shape)] for shape in shapes[::2]]
+            pairs = [
+                [(new.parameter(leaf), new.parameter(leaf)) for leaf in leaves(shape)]
+                for shape in shapes[::2]
+            ]
             scalars = [[pair[side] for pair in parts] for parts in pairs for side in (0, 1)]
         else:
             scalars = [[new.parameter(leaf) for leaf in leaves(shape)] for shape in shapes]
@@ -97,7 +110,9 @@ class _Expander:
         new.root = builder.one_or_tuple(builder.flatten(self.expand_into(new, old, arguments)))
         return new
 
-    def expand_into(self, new: Computation, old: Computation, arguments: list[Instruction]) -> Instruction:
+    def expand_into(
+        self, new: Computation, old: Computation, arguments: list[Instruction]
+    ) -> Instruction:
         values = {x: _unpacked(y, x.shape) for x, y in zip(old.parameters, arguments, strict=True)}
         for x in old.post_order():
             if x not in values:
@@ -109,35 +124,59 @@ class _Expander:
     def expand(self, new: Computation, x: Instruction, operands: list[Any]) -> Value:
         op = x.op
         if op.takes_tuples:
-            return _unpacked(new.add_copy(x, *map(_packed, operands), op=op.map_computations(self.callee)), x.shape)
+            return _unpacked(
+                new.add_copy(x, *map(_packed, operands), op=op.map_computations(self.callee)),
+                x.shape,
+            )
         if isinstance(op, ops.Reduction | ops.Scatter | ops.Sort):
-            op = op.map_computations(lambda c: self.scalar_function(c, is_comparator=isinstance(x.op, ops.Sort)))
-            results = builder.elements(new.add_copy(x, *(y for z in operands for y in _parts(z)), op=op))
+            op = op.map_computations(
+                lambda c: self.scalar_function(c, is_comparator=isinstance(x.op, ops.Sort))
+            )
+            results = builder.elements(
+                new.add_copy(x, *(y for z in operands for y in _parts(z)), op=op)
+            )
             return _unpacked(builder.unflatten(new, _in_pairs(x.shape), results), x.shape)
         if not any(_is_complex(y.shape) for y in (x, *x.operands)):
             return new.add_copy(x, *operands)
         match op:
             case ops.Constant():
-                return Complex(*(new.add(ops.Constant.of(part)) for part in (op.value.real, op.value.imag)))
+                return Complex(
+                    *(new.add(ops.Constant.of(part)) for part in (op.value.real, op.value.imag))
+                )
             case ops.Iota(shape):
-                return _promoted(new.add(replace(op, shape=shape.with_dtype(shape.dtype.real_type))), x)
+                return _promoted(
+                    new.add(replace(op, shape=shape.with_dtype(shape.dtype.real_type))), x
+                )
             case ops.Elementwise(name) if name in FUNCTIONS:
                 return FUNCTIONS[name](*operands)
             case ops.Clamp():
-                return FUNCTIONS["minimum"](FUNCTIONS["maximum"](operands[1], operands[0]), operands[2])
+                return FUNCTIONS["minimum"](
+                    FUNCTIONS["maximum"](operands[1], operands[0]), operands[2]
+                )
             case ops.Compare(direction):
                 return _compare(direction, *operands)
             case ops.Convert(dtype) if dtype is PRED:
                 return compare("NE", operands[0].real, 0) | compare("NE", operands[0].imag, 0)
             case ops.Convert(dtype):
-                return _promoted(operands[0], x) if _is_complex(x.shape) else builder.convert(operands[0].real, dtype)
+                return (
+                    _promoted(operands[0], x)
+                    if _is_complex(x.shape)
+                    else builder.convert(operands[0].real, dtype)
+                )
             case ops.Bitcast():
                 (y,) = operands
-                stored = reinterpret(_to_memory(y, x.operands[0].array) if isinstance(y, Complex) else y, x.array)
+                stored = reinterpret(
+                    _to_memory(y, x.operands[0].array) if isinstance(y, Complex) else y, x.array
+                )
                 return _from_memory(stored) if _is_complex(x.shape) else stored
             case ops.Dot() | ops.Convolution():
-                real, ((a, b), (c, d)) = replace(op, dtype=op.dtype.real_type), (_promoted(z, x) for z in operands)
-                return Complex(make(real, a, c) - make(real, b, d), make(real, a, d) + make(real, b, c))
+                real, ((a, b), (c, d)) = (
+                    replace(op, dtype=op.dtype.real_type),
+                    (_promoted(z, x) for z in operands),
+                )
+                return Complex(
+                    make(real, a, c) - make(real, b, d), make(real, a, d) + make(real, b, c)
+                )
         # What is left only moves elements, or is linear in them.
         sides = ([z[side] if isinstance(z, Complex) else z for z in operands] for side in (0, 1))
         return Complex(*(new.add_copy(x, *side) for side in sides))

@@ -33,7 +33,9 @@ def _unchanged(x: Instruction, config: str) -> Instruction:
 
 def _allocate(x: Instruction, config: str) -> Instruction:
     """Any contents will do, and zeros fuse into whatever fills them."""
-    return builder.unflatten(x.parent, x.shape, (builder.full(x, shape, 0) for shape in leaves(x.shape)))
+    return builder.unflatten(
+        x.parent, x.shape, (builder.full(x, shape, 0) for shape in leaves(x.shape))
+    )
 
 
 def _top_k(x: Instruction, config: str) -> Instruction:
@@ -42,7 +44,11 @@ def _top_k(x: Instruction, config: str) -> Instruction:
 
 def _cholesky(x: Instruction, config: str) -> Instruction:
     (a,) = x.operands
-    lower = _setting(config, "lower") == "true" if "lower" in config else _setting(config, "uplo") == "L"
+    lower = (
+        _setting(config, "lower") == "true"
+        if "lower" in config
+        else _setting(config, "uplo") == "L"
+    )
     factor = make(ops.Cholesky(lower), a)
     failed = builder.reduce("or", compare("NE", factor, factor), [-2, -1])
     # LAPACK leaves the other triangle as it was.
@@ -53,7 +59,10 @@ def _cholesky(x: Instruction, config: str) -> Instruction:
 
 def _triangular_solve(x: Instruction, config: str) -> Instruction:
     transpose = {"N": "NO_TRANSPOSE", "T": "TRANSPOSE", "C": "ADJOINT"}[_setting(config, "trans_x")]
-    flags = (_setting(config, name) == letter for name, letter in (("side", "L"), ("uplo", "L"), ("diag", "U")))
+    flags = (
+        _setting(config, name) == letter
+        for name, letter in (("side", "L"), ("uplo", "L"), ("diag", "U"))
+    )
     a, b, *scale = x.operands
     return make(ops.TriangularSolve(transpose, *flags), a, b * scale[0] if scale else b)
 
@@ -80,7 +89,9 @@ TARGETS: dict[str, Expansion] = {
 
 
 def _expansion(op: ops.CustomCall) -> Expansion | None:
-    return next((expand for pattern, expand in TARGETS.items() if re.fullmatch(pattern, op.target)), None)
+    return next(
+        (expand for pattern, expand in TARGETS.items() if re.fullmatch(pattern, op.target)), None
+    )
 
 
 def refuse_unsupported(module: Module) -> None:

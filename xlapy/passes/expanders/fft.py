@@ -36,14 +36,18 @@ def expand_fft(x: Instruction) -> Instruction | None:
         # The missing half mirrors this one, so it doubles the real part of all that it repeats.
         frequencies = np.arange(last // 2 + 1)
         doubled = _scaled(y, np.where((frequencies == 0) | (2 * frequencies == last), 1, 2))
-        y = apply("real", _transform(builder.pad_axis(doubled, -1, 0, last - frequencies.size), sign))
+        y = apply(
+            "real", _transform(builder.pad_axis(doubled, -1, 0, last - frequencies.size), sign)
+        )
     return y * (1 / np.prod(x.op.lengths)) if sign > 0 else y
 
 
 def _scaled(x: Instruction, factors: Any) -> Instruction:
     """`x` times a constant that spans its last axes."""
     rank = x.array.rank
-    return x * builder.broadcast(builder.constant(x, factors), x.array.dims, range(rank - factors.ndim, rank))
+    return x * builder.broadcast(
+        builder.constant(x, factors), x.array.dims, range(rank - factors.ndim, rank)
+    )
 
 
 def _roots(powers: Any, order: int, sign: int) -> Any:

@@ -24,7 +24,9 @@ def expand_random_bits(x: Instruction) -> Instruction | None:
     words = [reshape(slice_axis(state, 0, n, n + 1), ()) for n in range(state.array.size)]
     if not shape.size:
         return make(ops.Tuple(), state, builder.full(state, shape, 0))
-    words, bits = (_threefry_bits if x.op.algorithm == "rng_three_fry" else _philox_bits)(words, shape)
+    words, bits = (_threefry_bits if x.op.algorithm == "rng_three_fry" else _philox_bits)(
+        words, shape
+    )
     bits = builder.bitcast(convert(bits, integer_type("unsigned", shape.dtype.bits)), shape.dtype)
     return make(ops.Tuple(), builder.concatenate([reshape(word, (1,)) for word in words], 0), bits)
 
@@ -39,7 +41,9 @@ def _join(low: Instruction, high: Instruction) -> Instruction:
 
 def _interleave(parts: list[Instruction], axis: int) -> Instruction:
     dims = parts[0].array.dims
-    stacked = builder.concatenate([reshape(y, (*dims[: axis + 1], 1, *dims[axis + 1 :])) for y in parts], axis + 1)
+    stacked = builder.concatenate(
+        [reshape(y, (*dims[: axis + 1], 1, *dims[axis + 1 :])) for y in parts], axis + 1
+    )
     return reshape(stacked, (*dims[:axis], dims[axis] * len(parts), *dims[axis + 1 :]))
 
 
@@ -63,7 +67,11 @@ def _threefry_bits(state: list[Instruction], shape: Shape) -> tuple[list[Instruc
     dims[axis] = size if shape.dtype.bits == 64 else (size + 1) // 2
     count = Shape(U64, tuple(dims)).size
     words = _threefry(_split(key), _split(reshape(iota(key, [count], 0, U64), dims) + start))
-    bits = _join(*words) if shape.dtype.bits == 64 else slice_axis(_interleave(list(words), axis), axis, 0, size)
+    bits = (
+        _join(*words)
+        if shape.dtype.bits == 64
+        else slice_axis(_interleave(list(words), axis), axis, 0, size)
+    )
     return [key, start + count, *rest], reshape(bits, shape.dims)
 
 
@@ -71,7 +79,12 @@ def _philox(key: Pair, counter: list[Instruction]) -> list[Instruction]:
     (k, m), (a, b, c, d) = key, counter
     for _ in range(10):
         first, second = 0xD2511F53, 0xCD9E8D57
-        a, b, c, d = apply("mulhi", c, second) ^ b ^ k, c * second, apply("mulhi", a, first) ^ d ^ m, a * first
+        a, b, c, d = (
+            apply("mulhi", c, second) ^ b ^ k,
+            c * second,
+            apply("mulhi", a, first) ^ d ^ m,
+            a * first,
+        )
         k, m = k + 0x9E3779B9, m + 0xBB67AE85
     return [a, b, c, d]
 
@@ -85,7 +98,10 @@ def _philox_bits(state: list[Instruction], shape: Shape) -> tuple[list[Instructi
         total = low + steps
         return total, convert(compare("LT", total, low), U64) + high
 
-    words = _philox(_split(key), [word for half in advanced(iota(key, [count], 0, U64)) for word in _split(half)])
+    words = _philox(
+        _split(key),
+        [word for half in advanced(iota(key, [count], 0, U64)) for word in _split(half)],
+    )
     parts = [_join(*words[:2]), _join(*words[2:])] if per_counter == 2 else words
     bits = reshape(slice_axis(_interleave(parts, 0), 0, 0, shape.size), shape.dims)
     return [key, *advanced(count)][: len(state)], bits

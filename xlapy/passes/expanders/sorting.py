@@ -29,17 +29,31 @@ def canonicalize_sort(x: Instruction) -> Instruction | None:
     if shape.dims[op.axis] < 2:
         return builder.one_or_tuple(x.operands)
     if op.axis != shape.rank - 1:
-        moved = make(replace(op, axis=shape.rank - 1), *(builder.move_axis(y, op.axis, -1) for y in x.operands))
-        return builder.one_or_tuple([builder.move_axis(y, -1, op.axis) for y in builder.elements(moved)])
+        moved = make(
+            replace(op, axis=shape.rank - 1),
+            *(builder.move_axis(y, op.axis, -1) for y in x.operands),
+        )
+        return builder.one_or_tuple(
+            [builder.move_axis(y, -1, op.axis) for y in builder.elements(moved)]
+        )
     if all(dtype.bits >= 8 for dtype in types):
         return None
-    wide = [convert(y, dtype.compute_type if dtype.bits < 8 else dtype) for y, dtype in zip(x.operands, types, strict=True)]
+    wide = [
+        convert(y, dtype.compute_type if dtype.bits < 8 else dtype)
+        for y, dtype in zip(x.operands, types, strict=True)
+    ]
 
     def compare_narrowed(*sides: Instruction) -> Instruction:
-        return sides[0].parent.inline(op.comparator, [convert(y, types[n // 2]) for n, y in enumerate(sides)])
+        return sides[0].parent.inline(
+            op.comparator, [convert(y, types[n // 2]) for n, y in enumerate(sides)]
+        )
 
-    results = builder.elements(make(replace(op, comparator=_comparator(wide, compare_narrowed)), *wide))
-    return builder.one_or_tuple([convert(y, dtype) for y, dtype in zip(results, types, strict=True)])
+    results = builder.elements(
+        make(replace(op, comparator=_comparator(wide, compare_narrowed)), *wide)
+    )
+    return builder.one_or_tuple(
+        [convert(y, dtype) for y, dtype in zip(results, types, strict=True)]
+    )
 
 
 def _comparator(arrays: list[Instruction], function: Callable[..., Instruction]) -> Computation:
@@ -62,7 +76,9 @@ def _total_order(x: Instruction) -> Instruction:
 def _take_along_rows(x: Instruction, positions: Instruction) -> Instruction:
     """`x[row, positions[row, j], ...]`."""
     window = tuple(range(2, x.array.rank))
-    return make(ops.Gather(window, (1,), (1,), 2, (1, 1, *x.array.dims[2:]), (0,), (0,)), x, positions)
+    return make(
+        ops.Gather(window, (1,), (1,), 2, (1, 1, *x.array.dims[2:]), (0,), (0,)), x, positions
+    )
 
 
 def expand_top_k(x: Instruction) -> Instruction | None:
@@ -72,7 +88,10 @@ def expand_top_k(x: Instruction) -> Instruction | None:
     rows = reshape(x.operands[0], (math.prod(batch), length))
     keys = _total_order(rows) if x.op.largest else ~_total_order(rows)
     positions = _best(keys, x.op.k)
-    return make(ops.Tuple(), *(reshape(y, (*batch, x.op.k)) for y in (_take_along_rows(rows, positions), positions)))
+    return make(
+        ops.Tuple(),
+        *(reshape(y, (*batch, x.op.k)) for y in (_take_along_rows(rows, positions), positions)),
+    )
 
 
 def _best(keys: Instruction, k: int) -> Instruction:
@@ -85,20 +104,29 @@ def _best(keys: Instruction, k: int) -> Instruction:
     padded = builder.pad_axis(keys, 1, 0, -length % size, keys.array.dtype.limits[0])
     chunks = reshape(padded, (rows, ceil_div(length, size), size))
     chosen = _best(builder.reduce("maximum", chunks, [2]), k)
-    positions = builder.broadcast(chosen * size, (rows, k, size), (0, 1)) + builder.iota(keys, (rows, k, size), 2)
-    return _best_of_all(*(reshape(y, (rows, k * size)) for y in (_take_along_rows(chunks, chosen), positions)), k=k)
+    positions = builder.broadcast(chosen * size, (rows, k, size), (0, 1)) + builder.iota(
+        keys, (rows, k, size), 2
+    )
+    return _best_of_all(
+        *(reshape(y, (rows, k * size)) for y in (_take_along_rows(chunks, chosen), positions)), k=k
+    )
 
 
 def _best_of_all(keys: Instruction, positions: Instruction, k: int) -> Instruction:
     if keys.array.dtype is S64:
 
-        def is_better(a: Instruction, b: Instruction, i: Instruction, j: Instruction) -> Instruction:
+        def is_better(
+            a: Instruction, b: Instruction, i: Instruction, j: Instruction
+        ) -> Instruction:
             return compare("GT", a, b) | (compare("EQ", a, b) & compare("LT", i, j))
 
         ordered = make(ops.Sort(1, _comparator([keys, positions], is_better)), keys, positions)
         return builder.slice_axis(builder.elements(ordered)[1], 1, 0, k)
     # A key and its position make one integer, and no two of those are equal.
-    packed, (rows, length) = convert(keys, S64) << 32 | convert(S32.limits[1] - positions, S64), keys.array.dims
+    packed, (rows, length) = (
+        convert(keys, S64) << 32 | convert(S32.limits[1] - positions, S64),
+        keys.array.dims,
+    )
     if k > FEW:
         ordered = make(ops.Sort(1, _comparator([packed], lambda a, b: compare("GT", a, b))), packed)
         best = builder.slice_axis(ordered, 1, 0, k)

@@ -34,11 +34,16 @@ def expand_structure(x: Instruction) -> Instruction | None:
         case ops.Bitcast() if x.op != _alias(x.operands[0].array, x.array) or _keeps_width(x):
             first, middle, last = x.op.steps
             stored = builder.transpose(x.operands[0], first.permutation)
-            return builder.transpose(reinterpret(stored, x.array.with_dims(middle.dims)), last.permutation)
+            return builder.transpose(
+                reinterpret(stored, x.array.with_dims(middle.dims)), last.permutation
+            )
         case ops.BitcastConvert() if x.shape == x.operands[0].shape or not _keeps_width(x):
             return reinterpret(x.operands[0], x.array)
         case ops.Concatenate(axis) if len(x.operands) > MAX_CONCATENATED:
-            groups = (x.operands[n : n + MAX_CONCATENATED] for n in range(0, len(x.operands), MAX_CONCATENATED))
+            groups = (
+                x.operands[n : n + MAX_CONCATENATED]
+                for n in range(0, len(x.operands), MAX_CONCATENATED)
+            )
             return builder.concatenate([builder.concatenate(group, axis) for group in groups], axis)
         case ops.Elementwise("imag") if x.operands[0].array.dtype.is_float:
             return builder.full(x, x.array, 0)
@@ -56,7 +61,9 @@ def _keeps_width(x: Instruction) -> bool:
 
 
 def _is_elementwise(old: Shape, new: Shape) -> bool:
-    return old.dtype is new.dtype or (old.dtype.bits == new.dtype.bits and "complex" not in (old.dtype.kind, new.dtype.kind))
+    return old.dtype is new.dtype or (
+        old.dtype.bits == new.dtype.bits and "complex" not in (old.dtype.kind, new.dtype.kind)
+    )
 
 
 def _alias(old: Shape, new: Shape) -> ops.Bitcast:
@@ -79,12 +86,18 @@ def _expand_scan(x: Instruction, op: ops.Scan) -> Instruction:
         sources, targets = state[: len(inputs)], state[len(inputs) : len(inputs) + len(stacks)]
         at = length - 1 - i if op.is_reverse else i
         slices = [builder.take(y, op.axis, at) for y in sources]
-        outputs, new = op.split(builder.flatten(i.parent.inline(op.body, slices + op.split(state)[1])))
-        stored = (builder.put(y, op.axis, at, output) for y, output in zip(targets, outputs, strict=True))
+        outputs, new = op.split(
+            builder.flatten(i.parent.inline(op.body, slices + op.split(state)[1]))
+        )
+        stored = (
+            builder.put(y, op.axis, at, output) for y, output in zip(targets, outputs, strict=True)
+        )
         return [*sources, *stored, *new]
 
     state = [*inputs, *stacks, *carries]
-    return builder.one_or_tuple((builder.repeat("scan", length, step, *state) if length else state)[len(inputs) :])
+    return builder.one_or_tuple(
+        (builder.repeat("scan", length, step, *state) if length else state)[len(inputs) :]
+    )
 
 
 def _expand_select_and_scatter(x: Instruction, op: ops.SelectAndScatter) -> Instruction:
@@ -99,10 +112,18 @@ def _expand_select_and_scatter(x: Instruction, op: ops.SelectAndScatter) -> Inst
         wins = compare("LT", j, 0) | (compare("GE", i, 0) & compare("EQ", keeps_earlier, ordered))
         return [select(wins, a, b), select(wins, i, j)]
 
-    chooser: Computation = builder.build("choose", [shape.with_dims(()), Shape(index, ())] * 2, choose)
+    chooser: Computation = builder.build(
+        "choose", [shape.with_dims(()), Shape(index, ())] * 2, choose
+    )
     positions = reshape(builder.iota(x, [shape.size], 0, index), shape.dims)
     nobody = builder.constant(operand, 0), builder.constant(x, -1, index)
-    winners = builder.elements(make(ops.ReduceWindow(chooser, op.window), operand, positions, *nobody))[1]
+    winners = builder.elements(
+        make(ops.ReduceWindow(chooser, op.window), operand, positions, *nobody)
+    )[1]
     overlaps = any(axis.stride <= (axis.size - 1) * axis.window_dilation for axis in op.window)
-    scatter = ops.Scatter((), (0,), (0,), winners.array.rank, op.combiner, unique_indices=not overlaps)
-    return reshape(make(scatter, builder.broadcast(initial, [shape.size]), winners, source), shape.dims)
+    scatter = ops.Scatter(
+        (), (0,), (0,), winners.array.rank, op.combiner, unique_indices=not overlaps
+    )
+    return reshape(
+        make(scatter, builder.broadcast(initial, [shape.size]), winners, source), shape.dims
+    )

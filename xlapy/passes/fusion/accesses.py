@@ -67,7 +67,9 @@ class Accesses:
     writes: list[Write]
     evaluated: dict[tuple[Instruction, Index], list[Read]]  # With what each of them reads.
     loads: dict[Instruction, list[Index]]
-    stages: list[list[Instruction]]  # What the schedule itself reduces. A stage needs only earlier ones.
+    stages: list[
+        list[Instruction]
+    ]  # What the schedule itself reduces. A stage needs only earlier ones.
     write_sweep: int  # The stage whose sweep also writes, or one past the last.
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
@@ -86,8 +88,12 @@ class Accesses:
             return bits, offset.substitute(same), frozenset(c.substitute(same) for c in where)
 
         own = (w for w in self.writes if x in w.outputs and x.array.dtype.bits >= 8)
-        written = {place(x.array.dtype.bits, locate(w.index, x.array.dims)[0], w.where) for w in own}
-        return all(place(shape.dtype.bits, *locate(index, shape.dims)) in written for shape, index in read)
+        written = {
+            place(x.array.dtype.bits, locate(w.index, x.array.dims)[0], w.where) for w in own
+        }
+        return all(
+            place(shape.dtype.bits, *locate(index, shape.dims)) in written for shape, index in read
+        )
 
 
 def trace_accesses(region: Region, plan: Plan) -> Accesses:
@@ -177,7 +183,10 @@ def _last_stages(region: Region, plan: Plan, stage_of: dict[Instruction, int]) -
     if not isinstance(plan, TeamPlan):
         return []
     depths = _depths(region, set(stage_of))
-    return [*stage_of.values(), *(depths[x] for x in region.outputs if x.array.size != plan.results)]
+    return [
+        *stage_of.values(),
+        *(depths[x] for x in region.outputs if x.array.size != plan.results),
+    ]
 
 
 def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instruction]]) -> list[Write]:
@@ -199,7 +208,9 @@ def _write(x: Instruction, index: Index, where: Guard) -> Write:
     return Write((x,), (Read(x, index),), index, where)
 
 
-def _team_write(x: Instruction, plan: TeamPlan, sweep: int, stages: list[list[Instruction]]) -> Write:
+def _team_write(
+    x: Instruction, plan: TeamPlan, sweep: int, stages: list[list[Instruction]]
+) -> Write:
     inside = within(plan.kept, plan.results)
     if x.array.size == plan.results:
         first_member = Constraint(plan.member, Interval(0, 0))
@@ -215,7 +226,9 @@ def _team_write(x: Instruction, plan: TeamPlan, sweep: int, stages: list[list[In
 
 def updater(region: Region) -> Instruction | None:
     """The scatter or dynamic-update-slice that is all of a region's result, if it can run in place."""
-    x, *others = {y.operands[0] if isinstance(y.op, ops.GetTupleElement) else y for y in region.outputs}
+    x, *others = {
+        y.operands[0] if isinstance(y.op, ops.GetTupleElement) else y for y in region.outputs
+    }
     is_update = not others and isinstance(x.op, ops.Scatter | ops.DynamicUpdateSlice)
     return x if is_update and not region.members.intersection(updated_operands(x)) else None
 

@@ -34,13 +34,19 @@ def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
         "memory": work.memory_bytes / device.memory_bandwidth,
         "l2": work.l2_bytes / work.blocks * blocks * device.processors / device.l2_bandwidth,
         "l1": work.cache_lines * blocks / device.clock,
-        "compute": work.flops * work.threads * blocks / device.instructions_per_clock / device.clock,
+        "compute": work.flops
+        * work.threads
+        * blocks
+        / device.instructions_per_clock
+        / device.clock,
     }
     if device.is_gpu:
         # Blocks run in waves, and a wave lasts as long as one thread, however idle the rest is.
         clocks = work.flops * DEPENDENT_ISSUE_CLOCKS + work.barriers * BARRIER_CLOCKS
         waves = max(1, blocks / resident_blocks(work, device))
-        times["latency"] = waves * (work.round_trips * device.memory_latency + clocks / device.clock)
+        times["latency"] = waves * (
+            work.round_trips * device.memory_latency + clocks / device.clock
+        )
     return times
 
 

@@ -84,7 +84,9 @@ class Planner:
         """Equal for regions that differ only in their names, as the layers of a model do."""
         place = {x: n for n, x in enumerate((*region.inputs, *region.ordered))}
         for x in region.members.difference(self._kind_of):
-            self._kind_of[x] = self._kinds.setdefault((x.op, *(y.shape for y in x.operands)), len(self._kinds))
+            self._kind_of[x] = self._kinds.setdefault(
+                (x.op, *(y.shape for y in x.operands)), len(self._kinds)
+            )
         members = [(self._kind_of[x], *map(place.get, x.operands)) for x in region.ordered]
         aliases = [place.get(unreshaped(x)) for x in region.inputs]
         return *members, tuple(aliases), tuple(map(place.get, region.outputs))
@@ -104,7 +106,9 @@ class Planner:
 
     def price(self, region: Region, plan: Plan) -> Estimate:
         work = count_work(trace_accesses(region, plan), self.device)
-        return Estimate(plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device))
+        return Estimate(
+            plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
+        )
 
     def candidates(self, region: Region) -> Iterator[Plan]:
         width = self.vector_width(region)
@@ -163,7 +167,9 @@ class Planner:
             threads = self.block_size(size / lanes)
             yield LoopPlan(dims, axis, pieces, threads=threads, repeats=repeats, width=lanes)
 
-    def patch_plan(self, dims: Dims, axis: int, rows: int, lanes: int, threads: int) -> TransposePlan:
+    def patch_plan(
+        self, dims: Dims, axis: int, rows: int, lanes: int, threads: int
+    ) -> TransposePlan:
         rows, lanes = min(rows, power_of_two(dims[axis])), min(lanes, power_of_two(dims[-1]))
         down, along = power_of_two(dims[axis] / rows), power_of_two(dims[-1] / lanes)
         threads = min(threads, max(32, down * along)) if self.device.is_gpu else 1
@@ -182,7 +188,9 @@ class Planner:
             if self.device.is_gpu:
                 yield from (self.patch_plan(dims, axis, side, side, 128) for side in (8, 4, 2))
             else:
-                plan = self.patch_plan(dims, axis, PATCH_ROWS, patch_width(result.dtype, self.device), 1)
+                plan = self.patch_plan(
+                    dims, axis, PATCH_ROWS, patch_width(result.dtype, self.device), 1
+                )
                 yield replace(plan, down_first=True)
 
     def row_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
@@ -196,7 +204,10 @@ class Planner:
             team = min(power_of_two(length / max(held, lanes)), 512)
             repeats = ceil_div(length, team * lanes)
             if repeats * lanes > MAX_HELD:
-                team, repeats = 1024 if results < self.device.processors else team, max(1, min(8, 16 // lanes))
+                team, repeats = (
+                    1024 if results < self.device.processors else team,
+                    max(1, min(8, 16 // lanes)),
+                )
             threads = max(team, self.block_size(results * team, whole_warps=True))
             yield RowPlan(results, length, team, threads=threads, repeats=repeats, width=lanes)
 
@@ -244,4 +255,6 @@ def _colliding_axes(op: ops.Scatter, rank: int, update_rank: int) -> Dims:
     windows = zip(op.window_axes, others(op.inserted + op.batching, rank), strict=True)
     batch = others(op.window_axes, update_rank)
     apart = [batch[axis - (axis > op.vector_axis)] for axis in op.indices_batching]
-    return tuple(others(apart + [a for a, target in windows if target not in op.start_axes], update_rank))
+    return tuple(
+        others(apart + [a for a, target in windows if target not in op.start_axes], update_rank)
+    )

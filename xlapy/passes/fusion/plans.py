@@ -137,7 +137,9 @@ class TransposePlan(ParallelPlan):
 
     @cached_property
     def positions(self) -> list[Index]:
-        order = sorted(range(len(self.dims)), key=lambda axis: self.down_first and axis == self.axis)
+        order = sorted(
+            range(len(self.dims)), key=lambda axis: self.down_first and axis == self.axis
+        )
         counters = unflatten(self.block, tuple(self.grid[axis] for axis in order))
         index, down = [counters[n] for n in inverse(order)], self.threads // self.across
         patch = index[self.axis] * down + self.thread // self.across
@@ -176,7 +178,10 @@ class UpdatePlan(ParallelPlan):
 
     @cached_property
     def positions(self) -> list[Index]:
-        parts = iter(self._parallel.positions[0]), iter(unflatten(self.step, self._sizes(serial=True)))
+        parts = (
+            iter(self._parallel.positions[0]),
+            iter(unflatten(self.step, self._sizes(serial=True))),
+        )
         return [tuple(next(parts[axis in self.serial_axes]) for axis in range(len(self.dims)))]
 
     def inside(self, position: Index) -> Guard:
@@ -212,7 +217,10 @@ class ScanPlan(ParallelPlan):
 
     @property
     def step(self) -> Step:
-        return Step("step", ceil_div(self.dims[self.axis], self.team * self.width if self.is_along_lanes else 1))
+        return Step(
+            "step",
+            ceil_div(self.dims[self.axis], self.team * self.width if self.is_along_lanes else 1),
+        )
 
     @property
     def line(self) -> Expression:
@@ -283,7 +291,9 @@ class TeamPlan(Plan):
     def swept(self, sweep: int) -> Expression:
         """The position along the sweep of the elements that a thread holds."""
         position = (self.step(sweep) * self.repeats + self.row) * self.team + self.member
-        return simplify(position * self.width + self.lane if self.lane in self.swept_lanes else position)
+        return simplify(
+            position * self.width + self.lane if self.lane in self.swept_lanes else position
+        )
 
 
 @dataclass(frozen=True)

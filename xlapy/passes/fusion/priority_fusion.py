@@ -57,7 +57,9 @@ class Decision:
         verdict = "fused" if self.fused else "kept apart"
         after = "no plan" if self.fused_seconds is None else f"{self.fused_seconds * 1e6:.1f} us"
         times = f"{self.unfused_seconds * 1e6:.1f} us apart, {after} together"
-        return f"{self.producer} and {', '.join(self.consumers)}: {verdict}, {self.reason} ({times})"
+        return (
+            f"{self.producer} and {', '.join(self.consumers)}: {verdict}, {self.reason} ({times})"
+        )
 
 
 @dataclass
@@ -209,7 +211,9 @@ class PriorityFusion:
         pays = fused is not None and fused <= unfused
         decision = Decision(kind, first.name, names, pays, reason, unfused, fused)
         kept = [first] * (first in regions)
-        return _Step(decision, [first, *others][len(kept) :], [r for r in regions if r is not first])
+        return _Step(
+            decision, [first, *others][len(kept) :], [r for r in regions if r is not first]
+        )
 
     def _producer_steps(self, producer: Region) -> Iterator[_Step]:
         readers = list(self.kernels.successors(producer))
@@ -222,11 +226,14 @@ class PriorityFusion:
         faster = {
             consumer: copy
             for consumer, copy in copies.items()
-            if isinstance(copy, Region) and self.estimates[copy].seconds < self.estimates[consumer].seconds
+            if isinstance(copy, Region)
+            and self.estimates[copy].seconds < self.estimates[consumer].seconds
         }
         if faster:
             reason = "recomputing the producer is cheaper than reading it"
-            yield self._step("producer", producer, list(faster), [producer, *faster.values()], reason)
+            yield self._step(
+                "producer", producer, list(faster), [producer, *faster.values()], reason
+            )
 
     def _multi_output_steps(self, region: Region) -> Iterator[_Step]:
         partners = dict.fromkeys(self.kernels.successors(region), "the consumer need not reread it")
@@ -240,7 +247,13 @@ class PriorityFusion:
             if isinstance(partner, Region) and partner is not region:
                 pair = sorted((region, partner), key=lambda r: r.outputs[0].id)
                 outputs = [x for r in pair for x in r.outputs if self._is_read(x, besides=pair)]
-                yield self._step("multi-output", region, [partner], [self._merge(pair[0], pair[1], outputs)], reason)
+                yield self._step(
+                    "multi-output",
+                    region,
+                    [partner],
+                    [self._merge(pair[0], pair[1], outputs)],
+                    reason,
+                )
 
     def _is_read(self, x: Instruction, besides: list[Region]) -> bool:
         readers = self.kernels.successors(self.writer[x])
@@ -279,7 +292,11 @@ class PriorityFusion:
                 decision = step.decision
                 if decision.fused:
                     is_cyclic = decision.kind == "multi-output" and self._makes_cycle(step)
-                    reason = "a third kernel must run between them" if is_cyclic else "it was not in the queue"
+                    reason = (
+                        "a third kernel must run between them"
+                        if is_cyclic
+                        else "it was not in the queue"
+                    )
                     reason = "the fuel ran out" if self.fuel == 0 and not is_cyclic else reason
                     decision = replace(decision, fused=False, reason=reason)
                 self.decisions.append(decision)

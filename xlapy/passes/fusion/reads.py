@@ -127,7 +127,16 @@ def operand_maps(x: Instruction) -> tuple[IndexingMap, ...]:
 def _simplified_maps(op: ops.Op, *shapes: Shape) -> tuple[IndexingMap, ...]:
     # Only the results are simplified, so that the variables keep the bounds of their arrays.
     maps = op.operand_maps(*shapes)
-    return tuple(IndexingMap(m.dimensions, simplified(m.results), m.range_variables, m.runtime_variables, m.constraints) for m in maps)
+    return tuple(
+        IndexingMap(
+            m.dimensions,
+            simplified(m.results),
+            m.range_variables,
+            m.runtime_variables,
+            m.constraints,
+        )
+        for m in maps
+    )
 
 
 def swept_dims(x: Instruction) -> Dims:
@@ -168,7 +177,10 @@ def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
     loaded = tuple(runtime_variable(x, *s, index, b) for s, b in zip(sources, bounds, strict=True))
     symbols = swept + simplified(variable for variable, _ in loaded)
     arrays = x.operands[: _ARRAY_OPERANDS.get(type(x.op))]
-    found = [Read(y, *apply_map(m, index, symbols if m.symbols else ())) for y, m in zip(arrays, maps, strict=False)]
+    found = [
+        Read(y, *apply_map(m, index, symbols if m.symbols else ()))
+        for y, m in zip(arrays, maps, strict=False)
+    ]
     if isinstance(x.op, ops.DynamicUpdateSlice):
         found.reverse()
     if isinstance(x.op, CHOOSING):
@@ -197,7 +209,9 @@ def simplified(index: Iterable[Expression]) -> Index:
 
 def guard(constraints: Iterable[Constraint]) -> Guard:
     """The constraints that may fail."""
-    return tuple(dict.fromkeys(c for c in map(simplify_constraint, constraints) if not c.always_holds))
+    return tuple(
+        dict.fromkeys(c for c in map(simplify_constraint, constraints) if not c.always_holds)
+    )
 
 
 @lru_cache(maxsize=1 << 14)

@@ -45,7 +45,9 @@ class Region:
 
     @cached_property
     def inputs(self) -> list[Instruction]:
-        return list(dict.fromkeys(y for x in self.ordered for y in x.operands if y not in self.members))
+        return list(
+            dict.fromkeys(y for x in self.ordered for y in x.operands if y not in self.members)
+        )
 
     @property
     def name(self) -> str:

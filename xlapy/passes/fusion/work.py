@@ -88,14 +88,18 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
             point[v] = np.arange(v.range.size).reshape(-1, *[1] * v.axis)
         elif v.name == "thread":
             point[v] = np.arange(threads).reshape(-1, 1, 1)
-    starts, pattern = np.broadcast_arrays(start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1)))[:2]
+    starts, pattern = np.broadcast_arrays(
+        start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1))
+    )[:2]
     addresses = (starts + pattern).reshape(threads, -1) * bits // 8
     # Lanes move together if they have the same start and lie in one vector.
     vector = device.vector_bytes * 8 // bits
     vectors = pattern[0].reshape(-1) // (min(vector, aligned) if device.is_gpu else vector)
     _, firsts = np.unique(np.stack([starts[0].reshape(-1), vectors]), axis=1, return_index=True)
     warp = np.sort(addresses[: device.warp_size, firsts] // LINE_BYTES, axis=0)
-    lines = (int(np.count_nonzero(np.diff(warp, axis=0))) + len(firsts)) * ceil_div(threads, device.warp_size)
+    lines = (int(np.count_nonzero(np.diff(warp, axis=0))) + len(firsts)) * ceil_div(
+        threads, device.warp_size
+    )
     # The innermost loop may come back to a sector while it is still in the first-level cache.
     inner, visits = innermost_step([offset]), [addresses]
     for point[inner] in range(1, min(inner.range.size, 8)) if inner else ():  # type: ignore[index]
@@ -109,7 +113,10 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
 @lru_cache(maxsize=1 << 14)
 def _extent(index: Index) -> tuple[int, int]:
     """How many lanes a value at `index` has, and in how many loop steps it is computed."""
-    lanes, step = (v.range.size for v in variables_of(index) if isinstance(v, Lane)), innermost_step(index)
+    lanes, step = (
+        (v.range.size for v in variables_of(index) if isinstance(v, Lane)),
+        innermost_step(index),
+    )
     return math.prod(lanes), step.trips if step else 1
 
 
@@ -141,7 +148,9 @@ def unreshaped(x: Instruction) -> Instruction:
 
 def _touched(accesses: Accesses) -> list[tuple[Instruction, list[Index]]]:
     """Each input with the indices at which it is read, and each output likewise."""
-    written = [(x, [w.index for w in accesses.writes if x in w.outputs]) for x in accesses.region.outputs]
+    written = [
+        (x, [w.index for w in accesses.writes if x in w.outputs]) for x in accesses.region.outputs
+    ]
     return [*accesses.loads.items(), *written]
 
 
@@ -179,15 +188,21 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
             offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)
             seen = traffic(offset, shape.dtype.bits, plan.threads, device)
             terms = split_lanes(offset).start.terms
-            flops += steps * seen.instructions + sum(instructions((a,), 1 + 3 * a.divisions) for a, _ in terms)
+            flops += steps * seen.instructions + sum(
+                instructions((a,), 1 + 3 * a.divisions) for a, _ in terms
+            )
             cache_lines += steps * seen.lines
             block_bytes += steps * seen.sectors * SECTOR_BYTES
             waste = 1 / seen.efficiency if shape.nbytes > device.l2_size // 4 else 1
-            fetched += min(_footprint(index, shape) * shape.dtype.bits / 8 * waste, shape.nbytes * waste)
+            fetched += min(
+                _footprint(index, shape) * shape.dtype.bits / 8 * waste, shape.nbytes * waste
+            )
             held_bytes += lanes * max(shape.dtype.bits, 16) / 8 * (x in accesses.loads)
         l2_bytes += block_bytes * plan.blocks
         # A second reading is served by the cache, unless the blocks in flight have overrun it.
-        in_flight = min(plan.blocks, device.processors * max(1, device.threads_per_processor // plan.threads))
+        in_flight = min(
+            plan.blocks, device.processors * max(1, device.threads_per_processor // plan.threads)
+        )
         is_cached = block_bytes / len(indices) * in_flight < device.l2_size / 2
         memory_bytes += fetched / len(indices) if is_cached and fetched > shape.nbytes else fetched
 
@@ -199,7 +214,9 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
                 launches, memory_bytes = launches + 1, memory_bytes + 2 * target.array.nbytes
     stages = sum(map(bool, accesses.stages))
     if isinstance(plan, TeamPlan):
-        flops += sum(map(len, accesses.stages)) * 2 * plan.team.bit_length() * _extent((plan.kept,))[0]
+        flops += (
+            sum(map(len, accesses.stages)) * 2 * plan.team.bit_length() * _extent((plan.kept,))[0]
+        )
     tile = plan.repeats * plan.width
     return KernelWork(
         launches=launches,

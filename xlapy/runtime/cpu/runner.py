@@ -27,8 +27,13 @@ class CpuRunner(Runner):
         self.driver = self.engine.get_function_address("run")
         self.run_alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.driver)
         self.is_parallel = any(chunks(kernel) > 1 for kernel in program.thunk.prepare())
-        self.owned = HostBlock.holding(np.frombuffer(program.constants, np.uint8)), HostBlock(program.temporary_bytes)
-        self.table = (ctypes.c_uint64 * program.allocations)(*(block.address for block in self.owned))
+        self.owned = (
+            HostBlock.holding(np.frombuffer(program.constants, np.uint8)),
+            HostBlock(program.temporary_bytes),
+        )
+        self.table = (ctypes.c_uint64 * program.allocations)(
+            *(block.address for block in self.owned)
+        )
         self.table_address = ctypes.addressof(self.table)
 
     def execute(self, blocks: list[Block]) -> None:

@@ -43,7 +43,10 @@ class Gpu:
         except (RuntimeError, OSError, DeviceError) as error:
             raise DeviceError(f"no NVIDIA GPU is usable: {error}") from None
         self.device = check(cu.cuDeviceGet(0))
-        self.capability = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.capability = (
+            self.attribute("COMPUTE_CAPABILITY_MAJOR"),
+            self.attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
         if self.capability < (8, 0) or check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
             raise DeviceError("xlapy needs a GPU of sm_80 or later, and a driver for CUDA 13")
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.device))
@@ -106,7 +109,9 @@ class CudaBlock(Block):
 
     def read(self, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
-        check(cu.cuMemcpyDtoHAsync(data.ctypes.data, self.address, size, self.gpu.activate().stream))
+        check(
+            cu.cuMemcpyDtoHAsync(data.ctypes.data, self.address, size, self.gpu.activate().stream)
+        )
         self.wait()
         return data
 

@@ -31,7 +31,11 @@ from xlapy.runtime.array import Block
 from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
 from xlapy.runtime.executable import Runner
 
-_launch, _update, _set_context = cu.cuGraphLaunch, cu.cuGraphExecKernelNodeSetParams, cu.cuCtxSetCurrent
+_launch, _update, _set_context = (
+    cu.cuGraphLaunch,
+    cu.cuGraphExecKernelNodeSetParams,
+    cu.cuCtxSetCurrent,
+)
 
 
 class _Node:
@@ -40,7 +44,9 @@ class _Node:
     def __init__(self, kernel: Kernel, function: Any, arguments: list[int]) -> None:
         self.arguments = (ctypes.c_uint64 * len(arguments))(*arguments)
         first = ctypes.addressof(self.arguments)
-        self.pointers = (ctypes.c_void_p * len(arguments))(*range(first, first + 8 * len(arguments), 8))
+        self.pointers = (ctypes.c_void_p * len(arguments))(
+            *range(first, first + 8 * len(arguments), 8)
+        )
         self.parameters = parameters = cu.CUDA_KERNEL_NODE_PARAMS()
         parameters.func, parameters.kernelParams = function, ctypes.addressof(self.pointers)
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = kernel.blocks, 1, 1
@@ -54,7 +60,10 @@ class CudaRunner(Runner):
     def __init__(self, program: Program, cubins: Mapping[Kernel, bytes]) -> None:
         self.gpu = gpu().activate()
         self.context, self.stream = self.gpu.context, self.gpu.stream
-        self.owned = CudaBlock.holding(np.frombuffer(program.constants, np.uint8)), CudaBlock(program.temporary_bytes)
+        self.owned = (
+            CudaBlock.holding(np.frombuffer(program.constants, np.uint8)),
+            CudaBlock(program.temporary_bytes),
+        )
         self.cleanups: list[tuple[Any, Any]] = []
         weakref.finalize(self, _release, self.gpu, self.cleanups).atexit = False
         self.functions = {kernel: self._load(cubin) for kernel, cubin in cubins.items()}
@@ -80,12 +89,17 @@ class CudaRunner(Runner):
         self._add_kernel(thunk.kernel, thunk.buffers, *thunk.scalars)
 
     def _add_kernel(self, kernel: Kernel, buffers: tuple[Slice, ...], *scalars: int) -> None:
-        fixed = [self.owned[b.allocation].address + b.offset if b.allocation < FIRST_ARGUMENT else 0 for b in buffers]
+        fixed = [
+            self.owned[b.allocation].address + b.offset if b.allocation < FIRST_ARGUMENT else 0
+            for b in buffers
+        ]
         node = _Node(kernel, self.functions[kernel], [*fixed, *scalars])
         for position, buffer in enumerate(buffers):
             if buffer.allocation >= FIRST_ARGUMENT:
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
-        node.handle = check(cu.cuGraphAddKernelNode(self.graph, self.last, len(self.last), node.parameters))
+        node.handle = check(
+            cu.cuGraphAddKernelNode(self.graph, self.last, len(self.last), node.parameters)
+        )
         self.last = [node.handle]
 
     def loop(self, thunk: WhileThunk) -> None:
@@ -111,7 +125,9 @@ class CudaRunner(Runner):
         parameters = cu.CUgraphNodeParams()
         parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         parameters.conditional.handle, parameters.conditional.ctx = handle, self.context
-        parameters.conditional.type = getattr(cu.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
+        parameters.conditional.type = getattr(
+            cu.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}"
+        )
         parameters.conditional.size = count
         outer = self.graph
         node = check(cu.cuGraphAddNode(outer, self.last, None, len(self.last), parameters))

@@ -27,15 +27,22 @@ from xlapy.runtime.simulator.memory import Memory
 THREADS_AT_ONCE = 1 << 15
 
 
-def simulate(kernel: Kernel, buffers: Sequence[Bytes], fresh: Sequence[bool], scalars: Sequence[int] = ()) -> None:
+def simulate(
+    kernel: Kernel, buffers: Sequence[Bytes], fresh: Sequence[bool], scalars: Sequence[int] = ()
+) -> None:
     """Runs a kernel on the bytes of its parameters. It must fill those that are `fresh`."""
     function, names = _parse(kernel.source, kernel.name)
     arguments = {}
     parameters = list(names[kernel.name].__annotations__.items())
-    names = {**names, **dict(zip((name for name, _ in parameters[len(buffers) :]), scalars, strict=True))}
+    names = {
+        **names,
+        **dict(zip((name for name, _ in parameters[len(buffers) :]), scalars, strict=True)),
+    }
     for (name, kind), data, is_fresh in zip(parameters, buffers, fresh, strict=False):
         written = np.full(data.size // kind.dtype.numpy.itemsize, not is_fresh)
-        arguments[name] = type(kind)(kind.dtype, Memory(name, data, None if isinstance(kind, Input) else written))
+        arguments[name] = type(kind)(
+            kind.dtype, Memory(name, data, None if isinstance(kind, Input) else written)
+        )
     barriers, batch = np.zeros(kernel.blocks, np.int64), max(1, THREADS_AT_ONCE // kernel.threads)
     for first in range(0, kernel.blocks, batch):
         machine = Lockstep(kernel, range(kernel.blocks)[first : first + batch], barriers)
@@ -43,7 +50,9 @@ def simulate(kernel: Kernel, buffers: Sequence[Bytes], fresh: Sequence[bool], sc
             _Interpreter(machine, {**names, **arguments, "cuda": _cuda(machine)}).run(function.body)
     for name, buffer in arguments.items():
         if buffer.data.written is not None and not buffer.data.written.all():
-            raise KernelFaultError(f"{kernel.name}: {name}[{buffer.data.written.argmin()}] is never written")
+            raise KernelFaultError(
+                f"{kernel.name}: {name}[{buffer.data.written.argmin()}] is never written"
+            )
 
 
 @lru_cache(maxsize=1 << 10)
@@ -51,7 +60,10 @@ def _parse(source: str, name: str) -> tuple[ast.FunctionDef, Mapping[str, Any]]:
     """The kernel's syntax tree, and the names that its file defines."""
     functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
     names = dict(vars(language))
-    exec(compile(ast.Module(list(functions), []), f"<kernel {name}>", "exec", dont_inherit=True), names)
+    exec(
+        compile(ast.Module(list(functions), []), f"<kernel {name}>", "exec", dont_inherit=True),
+        names,
+    )
     return next(function for function in functions if function.name == name), names
 
 
@@ -115,7 +127,9 @@ class _Interpreter:
                 pass
             case _:
                 self.machine.line = statement.lineno
-                self.machine.fault(0, f"the simulator cannot run a {type(statement).__name__} statement")
+                self.machine.fault(
+                    0, f"the simulator cannot run a {type(statement).__name__} statement"
+                )
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple):
@@ -149,7 +163,9 @@ class SimulatorRunner(Runner):
 
     def launch(self, thunk: KernelThunk) -> None:
         fresh = [buffer in thunk.fresh for buffer in thunk.buffers]
-        simulate(thunk.kernel, [self._bytes(buffer) for buffer in thunk.buffers], fresh, thunk.scalars)
+        simulate(
+            thunk.kernel, [self._bytes(buffer) for buffer in thunk.buffers], fresh, thunk.scalars
+        )
 
     def read_scalar(self, buffer: Slice) -> int:
         return int.from_bytes(self._bytes(buffer).tobytes(), "little")

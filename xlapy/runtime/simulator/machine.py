@@ -33,7 +33,9 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return (a.astype(wide) * b + c).astype(a.dtype)
 
 
-_PRIMITIVES: dict[str, Callable[..., Any]] = {name: getattr(operator, name) for name in COMPARISONS} | {
+_PRIMITIVES: dict[str, Callable[..., Any]] = {
+    name: getattr(operator, name) for name in COMPARISONS
+} | {
     "select": np.where,
     "unsigned-divide": _unsigned(np.floor_divide),
     "unsigned-remainder": _unsigned(np.remainder),
@@ -87,10 +89,14 @@ class Lockstep(Machine):
         wanted = np.broadcast_to(self.mask if at.mask is None else self.mask & at.mask.data, shape)
         starts = np.broadcast_to(at.start.data, shape)[wanted].astype(np.int64)
         places = starts + np.broadcast_to(at.lanes[..., None], shape)[wanted]
-        who = Threads(np.broadcast_to(self.ids, shape)[wanted], self.kernel.threads, self.barriers, self.fault)
+        who = Threads(
+            np.broadcast_to(self.ids, shape)[wanted], self.kernel.threads, self.barriers, self.fault
+        )
         size = array.size // (len(self.blocks) if isinstance(at.buffer, Shared) else 1)
         who.forbid((places < 0) | (places >= size), f"{memory.name}[{{}}] is out of bounds", places)
-        who.forbid(starts % at.aligned != 0, f"the start {{}} is not a multiple of {at.aligned}", starts)
+        who.forbid(
+            starts % at.aligned != 0, f"the start {{}} is not a multiple of {at.aligned}", starts
+        )
         if isinstance(at.buffer, Shared):
             places += (who.blocks - self.blocks.start) * size
         return wanted, places, who, array
@@ -113,12 +119,19 @@ class Lockstep(Machine):
         at.buffer.data.check_write(places, who, atomic=True)
         updates = [np.broadcast_to(x.data, wanted.shape)[wanted] for x in operands]
         for batch in turns(places):
-            tiles = (Tile(x.dtype, (), update[batch]) for x, update in zip(operands, updates, strict=True))
-            array[places[batch]] = combine(Tile(at.buffer.dtype, (), array[places[batch]]), *tiles).data
+            tiles = (
+                Tile(x.dtype, (), update[batch])
+                for x, update in zip(operands, updates, strict=True)
+            )
+            array[places[batch]] = combine(
+                Tile(at.buffer.dtype, (), array[places[batch]]), *tiles
+            ).data
 
     def shared_array(self, dtype: ElementType, size: int) -> Any:
         elements = -(-size * min(dtype.bits, 8) // 8) * len(self.blocks)
-        return Memory("shared", np.empty(elements * dtype.numpy.itemsize, np.uint8), np.zeros(elements, bool))
+        return Memory(
+            "shared", np.empty(elements * dtype.numpy.itemsize, np.uint8), np.zeros(elements, bool)
+        )
 
     def _require_together(self, group: int, problem: str) -> Any:
         """Which groups of threads are here. It is a fault if only a part of one is."""
@@ -134,7 +147,9 @@ class Lockstep(Machine):
         return np.broadcast_to(x.data, (*x.shape, self.ids.size))[..., partners]
 
     def syncthreads(self) -> None:
-        arrived = self._require_together(self.kernel.threads, "divergent barrier: a part of the block never arrives")
+        arrived = self._require_together(
+            self.kernel.threads, "divergent barrier: a part of the block never arrives"
+        )
         self.barriers[self.blocks.start : self.blocks.stop] += arrived
 
 

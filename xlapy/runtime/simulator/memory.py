@@ -20,7 +20,9 @@ NOBODY, ATOMICS = -1, -2
 class Threads:
     """Those that make one access, an entry for each element that they touch."""
 
-    def __init__(self, ids: Integers, per_block: int, barriers: Integers, fault: Callable[[int, str], Any]) -> None:
+    def __init__(
+        self, ids: Integers, per_block: int, barriers: Integers, fault: Callable[[int, str], Any]
+    ) -> None:
         self.ids, self.per_block, self.fault = ids, per_block, fault
         self.blocks = ids // per_block
         self.epochs = barriers[self.blocks]  # How many barriers each has passed.
@@ -41,7 +43,9 @@ class _History:
     def _is_settled(self, at: Integers, who: Threads) -> Any:
         """Whether a barrier orders all earlier accesses before this one."""
         lowest, highest = self.lowest[at], self.highest[at]
-        same_block = (lowest // who.per_block == who.blocks) & (highest // who.per_block == who.blocks)
+        same_block = (lowest // who.per_block == who.blocks) & (
+            highest // who.per_block == who.blocks
+        )
         return (lowest == NOBODY) | (same_block & (self.epochs[at] < who.epochs))
 
     def conflicts(self, at: Integers, who: Threads) -> Any:
@@ -59,7 +63,9 @@ class _History:
 class Memory:
     """One buffer during one launch. `written` has a flag for each element."""
 
-    def __init__(self, name: str, data: npt.NDArray[np.uint8], written: npt.NDArray[np.bool_] | None) -> None:
+    def __init__(
+        self, name: str, data: npt.NDArray[np.uint8], written: npt.NDArray[np.bool_] | None
+    ) -> None:
         self.name, self.data = name, data
         self.written = written  # `None` for an input, which is complete and cannot be raced on.
         if written is not None:
@@ -73,7 +79,9 @@ class Memory:
 
     def check_write(self, at: Integers, who: Threads, *, atomic: bool = False) -> None:
         if self.written is None:
-            return who.forbid(np.ones(at.size, bool), f"{self.name}[{{}}] is an input, but is written", at)
+            return who.forbid(
+                np.ones(at.size, bool), f"{self.name}[{{}}] is an input, but is written", at
+            )
         self._forbid_race(at, who, self.reads, self.writes, *[self.atomics] * (not atomic))
         (self.atomics if atomic else self.writes).record(at, who)
         self._forbid_race(at, who, self.writes)  # With each other.
@@ -82,4 +90,6 @@ class Memory:
 
     def _forbid_race(self, at: Integers, who: Threads, *histories: _History) -> None:
         for history in histories:
-            who.forbid(history.conflicts(at, who), f"race with another thread on {self.name}[{{}}]", at)
+            who.forbid(
+                history.conflicts(at, who), f"race with another thread on {self.name}[{{}}]", at
+            )
