@@ -70,6 +70,7 @@ def prepare(name: str, size: Size, peers: list[str]) -> tuple[Row, list[contende
 def work(names: list[str], size: Size, peers: list[str], compiled: Any, turn: Any) -> list[Row]:
     ready = []
     for name in names:
+        print(f"preparing {name}", file=sys.stderr)
         try:
             ready.append(prepare(name, size, peers))
         except Exception as error:  # One failure must not lose the other rows.
@@ -80,6 +81,7 @@ def work(names: list[str], size: Size, peers: list[str], compiled: Any, turn: An
         for row, timed in ready:
             passes = [{c.name: c.microseconds() for c in timed} for _ in range(2)]
             row["us"] = {c.name: min(one[c.name] for one in passes) for c in timed}
+            print(row, file=sys.stderr)
     return [row for row, _ in ready]
 
 
@@ -123,12 +125,10 @@ def print_table(rows: list[Row]) -> None:
         ratios.append(min(times["xla"], torch or np.inf) / times["xlapy"])
         cells = map(figure, (times["xlapy"], times["xla"], torch, row.get("floor")))
         error = f"{row['errors']['xlapy']:.0e}" + f" WRONG {row['errors']}" * (not row["agrees"])
-        print(
-            f"| {row['workload']} | {row['kernels']} | {' | '.join(cells)} | {ratios[-1]:.2f} | {error} |"
-        )
-    print(
-        f"\nMicroseconds a call. Geometric mean of the ratios: {statistics.geometric_mean(ratios or [1]):.2f}"
-    )
+        line = row["workload"], str(row["kernels"]), *cells, f"{ratios[-1]:.2f}", error
+        print(f"| {' | '.join(line)} |")
+    mean = statistics.geometric_mean(ratios or [1])
+    print(f"\nMicroseconds a call. Geometric mean of the ratios: {mean:.2f}")
 
 
 def main() -> int:

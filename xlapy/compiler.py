@@ -31,7 +31,7 @@ def parse(text: str) -> Module:
 
     module = parser.parse(text)
     if any(isinstance(x.op, ops.Unsupported) for x in module.instructions()):
-        from xlapy.passes.expanders import refuse_unsupported
+        from xlapy.passes.expanders.custom_calls import refuse_unsupported
 
         refuse_unsupported(module)  # Their attributes were dropped, so it would not print back.
     return module

@@ -108,7 +108,7 @@ class LlvmMachine(Machine):
         raise NotImplementedError
 
     def spans(self, offsets: list[int], at: Address, exact: bool) -> Iterator[tuple[int, int]]:
-        """Covers sorted offsets with vectors, as (first, length); if `exact`, only those offsets."""
+        """Covers sorted offsets with vectors, as (first, length); if `exact`, no others."""
         raise NotImplementedError
 
     def alignment(self, run: Run, dtype: ElementType) -> int:

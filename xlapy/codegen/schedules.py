@@ -27,7 +27,7 @@ from xlapy.indexing import Constraint, Interval, linearize, simplify, within
 from xlapy.indexing.expression import add_terms
 from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep, updater
 from xlapy.passes.fusion.plans import ScanPlan, TeamPlan, UpdatePlan
-from xlapy.passes.fusion.reads import Lane, Read, guard, locate
+from xlapy.passes.fusion.reads import Lane, Read, guard
 
 WARP = 32
 
@@ -49,15 +49,14 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
 def _emit_writes(emitter: Emitter, writes: Sequence[Write], outputs: Outputs, scope: Scope) -> None:
     # Every load comes before the first store, since an output may overwrite an input.
     values = emitter.run(emitter.values(write.values[0] for write in writes))
-    for ((x,), _, index, where, _), value in zip(writes, values, strict=True):
-        offset = locate(index, x.array.dims)[0]
-        scope.add(emitter.addressing.access("store", outputs[x], offset, where, value))
+    for write, value in zip(writes, values, strict=True):
+        (x,), offset = write.outputs, write.offset
+        scope.add(emitter.addressing.access("store", outputs[x], offset, write.where, value))
 
 
 def _emit_update(emitter: Emitter, accesses: Accesses, plan: UpdatePlan, outputs: Outputs) -> None:
     (write,), x, code = accesses.writes, updater(accesses.region), emitter.code
     assert x is not None
-    offset = locate(write.index, write.outputs[0].array.dims)[0]
     with code.loop(plan.step, code.top) as body:
         fits = emitter.run(emitter.load_starts(write.loaded))
         values = emitter.run(emitter.values(write.values))
@@ -73,7 +72,9 @@ def _emit_update(emitter: Emitter, accesses: Accesses, plan: UpdatePlan, outputs
                 )
 
         def access(function: str, output: Instruction, *operands: str) -> str:
-            return emitter.addressing.access(function, outputs[output], offset, mask, *operands)
+            return emitter.addressing.access(
+                function, outputs[output], write.offset, mask, *operands
+            )
 
         if plan.atomic:
             body.add(access("atomic_update", write.outputs[0], values[0], combine))
@@ -115,9 +116,8 @@ def _emit_scan(emitter: Emitter, accesses: Accesses, plan: ScanPlan, outputs: Ou
                 )
                 levels = Scope(f"for level in range({plan.team.bit_length() - 1}):")
                 other = code.let(levels, "other", f"shfl_xor({total}, 1 << level)")
-                levels.add(
-                    f"{value} = select(thread >> level & 1 == 1, {combine}({value}, {other}), {value})"
-                )
+                taken = f"{combine}({value}, {other})"
+                levels.add(f"{value} = select(thread >> level & 1 == 1, {taken}, {value})")
                 levels.add(f"{total} = {combine}({total}, {other})")
                 body.lines.append(levels)
             carry.merge(body, [total])

@@ -70,8 +70,8 @@ class _Sort:
         """One pass for one thread, over `count` elements in rows of `length`."""
         read, write = offsets
 
-        def right_goes_first(left: str, right: str, where: str = "") -> str:
-            loads = (f"load({x}, {read}{side}{where})" for x in sources for side in (right, left))
+        def right_goes_first(left: str, right: str) -> str:
+            loads = (f"load({x}, {read}{side})" for x in sources for side in (right, left))
             return f"{self.precedes}({', '.join(loads)})"
 
         moves = [
@@ -103,7 +103,8 @@ class _Sort:
             "        left = position",
             "        right = middle",
             "    rival = minimum(right, end - 1)",
-            f"    is_right = (left == middle) | (right < end) & {right_goes_first('minimum(left, rival)', 'rival')}",
+            f"    is_ahead = {right_goes_first('minimum(left, rival)', 'rival')}",
+            "    is_right = (left == middle) | (right < end) & is_ahead",
             "    chosen = select(is_right, rival, left)",
             *indented(moves),
             "    left = select(is_right, left, left + 1)",
@@ -149,9 +150,8 @@ class _Sort:
         ]
         task += [f"lane = lanes({each}) * {threads}", "inside = thread + lane < count"]
         for tile, source in zip(self.tiles, self.sources, strict=True):
-            task += [
-                f"store({tile}, thread, load({source}, base + thread, lane, where=inside), lane, where=inside)"
-            ]
+            value = f"load({source}, base + thread, lane, where=inside)"
+            task += [f"store({tile}, thread, {value}, lane, where=inside)"]
         halves = [f"read, write = level % 2 * {held}, (level + 1) % 2 * {held}", "run = 1 << level"]
         merge = self.merge(self.tiles, self.tiles, each, ("read + ", "write + "))
         task += [f"start = thread * {each}", "cuda.syncthreads()", f"for level in range({levels}):"]

@@ -98,7 +98,7 @@ class Totals:
         scope.add(f"{totals} = {self.combine}({totals}, {', '.join(others)})")
 
     def reduce_lanes(self, tiles: list[str], over: str) -> None:
-        """Makes the totals those of `tiles` along some lanes. The shape changes, so the names do."""
+        """Makes the totals those of `tiles` along some lanes. A new shape needs new names."""
         packed = tiles[0] if len(tiles) == 1 else f"({', '.join(tiles)})"
         self.names = [self.emitter.code.names(self.x.name) for _ in tiles]
         self.scope.add(f"{', '.join(self.names)} = reduce_lanes({self.combine}, {packed}, {over})")

@@ -107,7 +107,7 @@ class Instruction:
 
 
 def infer_shape(op: Op, operands: Sequence[AnyShape]) -> AnyShape:
-    fewest, variadic = _arity(type(op))
+    fewest, variadic = _arity(type(op).infer)
     if len(operands) < fewest or (len(operands) > fewest and not variadic):
         raise ShapeError(f"it takes {'at least ' * variadic}{fewest} operands, not {len(operands)}")
     if not op.takes_tuples and not all(isinstance(x, Shape) for x in operands):
@@ -116,8 +116,8 @@ def infer_shape(op: Op, operands: Sequence[AnyShape]) -> AnyShape:
 
 
 @cache
-def _arity(op: type[Op]) -> tuple[int, bool]:
-    kinds = [p.kind for p in inspect.signature(op.infer).parameters.values()][1:]
+def _arity(infer: Callable[..., Any]) -> tuple[int, bool]:
+    kinds = [p.kind for p in inspect.signature(infer).parameters.values()][1:]
     variadic = inspect.Parameter.VAR_POSITIONAL in kinds
     return len(kinds) - variadic, variadic
 

@@ -90,4 +90,5 @@ def _format_float(x: Any) -> str:
     bits, width = int(x.view(f"u{x.itemsize}")), ml_dtypes.finfo(x.dtype).nmant
     payload = bits & ((1 << width) - 1)
     is_plain = x.itemsize == 1 or payload == 1 << (width - 1)
-    return "-" * (bits >> (8 * x.itemsize - 1)) + ("nan" if is_plain else f"nan({payload:#x})")
+    sign = "-" if bits >> (8 * x.itemsize - 1) else ""
+    return f"{sign}nan" if is_plain else f"{sign}nan({payload:#x})"

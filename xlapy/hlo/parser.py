@@ -36,7 +36,7 @@ from xlapy.hlo.verifier import verify_signature
 KEPT_ANNOTATIONS = ("metadata", "frontend_attributes")
 IGNORED_ANNOTATIONS = ("sharding", "backend_config", "control-predecessors", "statistics", "origin")
 
-# Valid HLO that xlapy cannot run. It is read all the same, so that all of it can be reported at once.
+# Valid HLO that xlapy cannot run. It is read, so that all of it can be reported at once.
 UNSUPPORTED_OPCODES = re.compile(
     r"(all-|collective-|async-|batch-norm-|ragged-|send|recv|copy-)[a-z\-]*|reduce-scatter|"
     r"infeed|outfeed|domain|rng|rng-get-and-update-state|partition-id|replica-id|dynamic-reshape|"
@@ -284,11 +284,11 @@ def _implied(
     """The value of a field that the text gives through shapes, not through an attribute."""
     if not field.metadata:
         return {}
-    if field.metadata.get("order_of") == "operand" and operands:
+    if field.metadata["of_operand"] and operands:
         shape = operands[0].shape
     if field.type != "AnyShape" and not isinstance(shape, Shape):
         raise ShapeError("it works on arrays, not tuples")
-    part = field.metadata.get("declared", "major_to_minor")
+    part = field.metadata["declared"]
     return {field.name: getattr(shape, part) if part else shape}
 
 

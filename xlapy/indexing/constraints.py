@@ -65,7 +65,7 @@ def simplify_constraint(constraint: Constraint) -> Constraint:
         x = add_terms((atom, k // factor) for atom, k in x.terms)
         lower, upper = -(-lower // factor), upper // factor
     elif isinstance(x, FloorDiv) and x.divisor > 0:
-        x, lower, upper = x.dividend, lower * x.divisor, (upper + 1) * x.divisor - 1
+        lower, upper, x = lower * x.divisor, (upper + 1) * x.divisor - 1, x.dividend
     elif (shorter := _drop_low_digit(constraint)) is not None:
         return simplify_constraint(shorter)
     else:

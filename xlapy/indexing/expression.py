@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 
@@ -44,7 +44,7 @@ class Interval(NamedTuple):
 class _Interned(type):
     """Makes a class return its one instance for given arguments."""
 
-    instances: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+    instances: ClassVar[WeakValueDictionary[Hashable, Any]] = WeakValueDictionary()
 
     def __call__(cls, *arguments: Hashable) -> Any:
         key = (cls, *arguments)

@@ -241,7 +241,8 @@ def cancel_widening(x: Instruction) -> Instruction | None:
 
 
 @rule(
-    "x = f32[] parameter(0); z = f32[] negate(x); p = pred[] constant(false); y = f32[] select(p, x, z)"
+    "x = f32[] parameter(0); z = f32[] negate(x); p = pred[] constant(false);"
+    "y = f32[] select(p, x, z)"
 )
 def select_without_choice(x: Instruction) -> Instruction | None:
     match x:

@@ -61,7 +61,7 @@ class Pipeline:
     def __init__(self, planner: Planner) -> None:
         self.planner, self.disabled = planner, planner.options.disable
         self.decisions: list[Decision] = []
-        self.simplifiers = {
+        self.simplifiers: dict[str, Callable[[Computation], bool]] = {
             "algebraic_simplifier": partial(
                 rewrite, matches=[r.match for r in RULES if r.name not in self.disabled]
             ),
@@ -106,11 +106,12 @@ class Pipeline:
         return module
 
     def simplify(self, computation: Computation) -> None:
-        steps = [partial(rewrite, matches=[remove_empty_work])]
+        steps: list[Callable[[Computation], bool]] = [partial(rewrite, matches=[remove_empty_work])]
         steps += [run for name, run in self.simplifiers.items() if name not in self.disabled]
         for _ in range(MAX_ROUNDS):
             eliminate_dead_code(computation)
-            if not any([step(computation) for step in steps]):
+            changes = [step(computation) for step in steps]
+            if not any(changes):
                 break
 
     def fuse(self, module: Module) -> None:

@@ -9,6 +9,7 @@ XLA counterpart: PjRtBuffer.
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -104,7 +105,7 @@ class Form:
         return unpack(data, self.stored).transpose(np.argsort(self.order))
 
 
-_form = cache(Form)
+_form: Callable[..., Form] = cache(Form)
 
 
 def form_of(shape: Shape, memory: type[Block]) -> Form:
@@ -226,4 +227,5 @@ class Array:
     def __repr__(self) -> str:
         if self._live is None:
             return f"Array(<donated>, shape={self.shape}, dtype={self.dtype})"
-        return f"Array({np.array2string(np.array(self), separator=', ', prefix='Array(')}, dtype={self.dtype})"
+        values = np.array2string(np.array(self), separator=", ", prefix="Array(")
+        return f"Array({values}, dtype={self.dtype})"

@@ -57,11 +57,10 @@ class Interpreter(Backend):
 class Cuda(Backend):
     name = "cuda"
 
-    @cache
     def device(self) -> DeviceDescription:
         from xlapy.runtime.cuda.driver import gpu
 
-        return gpu().describe()
+        return gpu().description
 
     def target(self) -> str:
         return self.device().architecture

@@ -22,7 +22,10 @@ from typing import Any
 
 import platformdirs
 
-TOOLS = "numpy ml_dtypes networkx numba llvmlite numba-cuda cuda-toolkit nvidia-nvvm nvidia-nvjitlink jaxlib"
+TOOLS = (
+    "numpy ml_dtypes networkx jaxlib numba llvmlite "
+    "numba-cuda cuda-toolkit nvidia-nvvm nvidia-nvjitlink"
+)
 MAX_BYTES = 2 << 30
 _DIGEST_BYTES = 32
 

@@ -175,7 +175,8 @@ class Executable:
     def __repr__(self) -> str:
         signature = self.program.visible
         types = f"{TupleShape(signature.parameters)} -> {signature.result}"
-        return f"<Executable {types}: {len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)} on {self.backend}>"
+        count = len(self.kernels)
+        return f"<Executable {types}: {count} kernel{'s' * (count != 1)} on {self.backend}>"
 
 
 def _python_number(x: float, shape: Shape) -> Any:

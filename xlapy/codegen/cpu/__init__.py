@@ -1,1 +1,1 @@
-"""What is particular to CPUs: their primitives, the build to object code, and a program's driver."""
+"""What is particular to CPUs: their primitives, the build to object code, and the driver."""

@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import compiler, imputils, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 
@@ -52,7 +53,10 @@ def build(kernel: Kernel, target: str) -> bytes:
     flags.error_model = "numpy"
     TARGET.set(target)
     contexts = cpu_target.typing_context, cpu_target.target_context
-    result = compiler.compile_extra(*contexts, function, signature, types.void, flags, {}, library)
+    with global_compiler_lock:
+        result = compiler.compile_extra(
+            *contexts, function, signature, types.void, flags, {}, library
+        )
     (lowered,) = library.modules
     _add_entry(lowered, lowered.globals[result.fndesc.llvm_func_name], symbol_of(kernel))
     module, machine = llvm.parse_assembly(str(lowered)), target_machine(target)

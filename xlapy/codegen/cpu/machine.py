@@ -1,4 +1,4 @@
-"""The primitives of the kernel language on a CPU. A tile is as many vector registers as it needs."""
+"""The primitives of the kernel language on a CPU. A tile is some vector registers."""
 
 from __future__ import annotations
 

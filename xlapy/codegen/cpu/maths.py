@@ -1,4 +1,4 @@
-"""Maths functions without branches, so that they run on whole vectors. libm takes one number a call.
+"""Maths functions without branches, so that they run on whole vectors, as libm's cannot.
 
 Each reduces its argument to a short interval, where a few terms of a Taylor series are exact to
 the last bit or so. NaN, infinities, signed zeros and subnormals come out as libm has them.

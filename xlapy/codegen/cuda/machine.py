@@ -45,6 +45,19 @@ class CudaMachine(LlvmMachine):
             code, arguments, attrs=["readnone"] if pure else ["convergent"] * ("sync" in text)
         )
 
+    def apply(self, name: str, *operands: Tile) -> Any:
+        if operands[0].dtype.bits != 8 or name not in ("negate", "subtract"):
+            return super().apply(name, *operands)
+
+        # NVVM 13.0 miscompiles an 8-bit absolute value, so it is not shown the negation in one.
+        def subtract(*xs: Any) -> Any:
+            left, right = [I16(0), *(self.builder.zext(x, I16) for x in xs)][-2:]
+            return self.builder.trunc(
+                self.asm("sub.s16 $0, $1, $2;", "=h,h,h", I16, left, right), I8
+            )
+
+        return self.each(subtract, *(x.data for x in operands))
+
     def function(self, name: str, *operands: Tile) -> Any:
         x, values = operands[0], [operand.data for operand in operands]
         if name == "negate":

@@ -53,7 +53,7 @@ def load(
     where: Value | None = None,
     streaming: bool = False,
 ) -> Tile:
-    """`buffer[start + lanes]`. Where `where` is false the index may be bad and the value is junk."""
+    """`buffer[start + lanes]`. Outside `where`, the index may be bad and the value is junk."""
     at, dtype = _address(buffer, start, lanes, aligned, where, streaming), buffer.dtype
     if dtype.bits >= 8 and dtype is not PRED:
         return Tile(dtype, at.shape, machine().load(at))
@@ -109,7 +109,7 @@ def _atomic(at: Address, combine: Callable[[Tile, Tile], Tile], value: Tile) -> 
 
     def combine_field(byte: Tile, new: Tile, shift: Tile) -> Tile:
         field = to_bits(combine(from_bits(byte >> shift, dtype), new))
-        return byte & ~((2**dtype.bits - 1) << shift) | field << shift
+        return byte & ~(as_tile(2**dtype.bits - 1, U8) << shift) | field << shift
 
     at, shift = _in_bytes(at)
     return machine().atomic(at, combine_field, [broadcast_to(x, at.shape) for x in (value, shift)])

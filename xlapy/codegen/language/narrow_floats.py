@@ -30,7 +30,7 @@ class _Format:
 
 
 def _round_off(bits: Tile, dropped: int) -> Tile:
-    return (bits + (bits >> dropped & 1) + (2 ** (dropped - 1) - 1)) >> dropped
+    return (bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
 
 
 def encode(x: Tile, dtype: ElementType) -> Tile:

@@ -76,7 +76,7 @@ def last_lane(x: Tile) -> Tile:
 
 
 def shfl_xor(x: Tile, distance: Value) -> Tile:
-    """The `x` of the thread whose number is this one's xor `distance`. The whole warp takes part."""
+    """The `x` of the thread whose number is this one's xor `distance`. All its warp takes part."""
     dtype, mask = x.dtype, as_tile(distance, S32)
 
     def shuffled(word: Tile) -> Tile:

@@ -1,4 +1,4 @@
-"""The ops, a file a family. An op keeps its shape rule, NumPy meaning and indexing maps together."""
+"""The ops, a file a family. Each keeps its shape rule, meaning and indexing maps together."""
 
 from xlapy.hlo.ops.base import OPS, Op
 from xlapy.hlo.ops.contraction import Contraction, Convolution, Dot

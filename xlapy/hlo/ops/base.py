@@ -96,9 +96,9 @@ def attribute(key: str, codec: Codec, default: Any = MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"key": key, "codec": codec})
 
 
-def declared(part: str | None = None) -> Any:
-    """A field that the text gives only through the result's shape: its `dims` or `dtype`, or all."""
-    return dataclasses.field(metadata={"declared": part})
+def declared(part: str | None = None, *, of_operand: bool = False) -> Any:
+    """A field that the text gives only as the result's shape, or a part such as `dims`."""
+    return dataclasses.field(metadata={"declared": part, "of_operand": of_operand})
 
 
 def require(condition: object, message: str) -> None:

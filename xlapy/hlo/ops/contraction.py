@@ -93,7 +93,7 @@ class Dot(Contraction, opcode="dot"):
 
 
 class DimensionLabels(NamedTuple):
-    """Each lists axes in a fixed order: batch, spatial ones, feature (kernel: input, ..., output)."""
+    """Axes in the order batch, spatial, feature; for the kernel, input, spatial, output."""
 
     input: Dims
     kernel: Dims
@@ -148,13 +148,13 @@ class Convolution(Contraction, opcode="convolution"):
         result = self.infer(Shape(self.dtype, x.shape), Shape(self.dtype, kernel.shape))
         x = self.widened(x).transpose(self.labels.input)
         kernel = self.widened(kernel).transpose(self.labels.kernel)
-        kernel = np.flip(kernel, [1 + i for i, axis in enumerate(self.window) if axis.reversed])
+        kernel = np.flip(kernel, tuple(1 + i for i, a in enumerate(self.window) if a.reversed))
         groups = self.feature_groups * self.batch_groups
         total = np.zeros([result.dims[axis] for axis in self.labels.output], x.dtype)
         window = WindowAxis(1), *self.window, WindowAxis(1)
         for tap, elements in taps(x, window, np.zeros((), x.dtype)):
             parts = np.split(elements, groups, 0 if self.batch_groups > 1 else -1)
-            weights = np.split(kernel[:, *tap[1:-1]], groups, -1)
+            weights = np.split(np.moveaxis(kernel, 0, -2)[tap[1:-1]], groups, -1)
             total += np.concatenate([a @ b for a, b in zip(parts, weights, strict=True)], -1)
         return total.transpose(inverse(self.labels.output)).astype(self.dtype.numpy)
 

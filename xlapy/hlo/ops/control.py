@@ -142,7 +142,7 @@ class Map(Op, opcode="map"):
 
 @dataclass(frozen=True)
 class Scan(Op, opcode="scan"):
-    """Takes inputs then carries. So does the body, for one slice; both return outputs then carries."""
+    """It and its body, for one slice, take inputs then carries, and give outputs then carries."""
 
     axis: int = attribute("dimensions", AXIS)
     carries: int = attribute("num_carries", INTEGER)

@@ -68,7 +68,7 @@ class DynamicSlice(Op, opcode="dynamic-slice"):
         return x.with_dims(self.sizes)
 
     def evaluate(self, x: Array, *starts: Array) -> Array:
-        return x[_clamped_window(x.shape, self.sizes, starts)]
+        return np.asarray(x[_clamped_window(x.shape, self.sizes, starts)])
 
     def operand_maps(self, result: Shape, x: Shape, *starts: Shape) -> Maps:
         index, offsets = numbered("d", self.sizes), _start_variables(x, self.sizes)
@@ -200,7 +200,7 @@ class Gather(Op, opcode="gather"):
 
 @dataclass(frozen=True)
 class Scatter(Op, opcode="scatter"):
-    """Combines updates into the elements that a gather would read. Takes arrays, indices, updates."""
+    """Combines updates into what a gather would read. Takes arrays, indices and updates."""
 
     window_axes: Dims = attribute("update_window_dims", INTEGERS)
     inserted: Dims = attribute("inserted_window_dims", INTEGERS)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -121,8 +121,8 @@ class Bitcast(Rearrangement, opcode="bitcast"):
 
     shape: Shape = declared()
     # Both orders run from major to minor. They are fields because passes drop layouts.
-    operand_order: Dims = field(metadata={"order_of": "operand"})
-    order: Dims = field(metadata={"order_of": "result"})
+    operand_order: Dims = declared("major_to_minor", of_operand=True)
+    order: Dims = declared("major_to_minor")
 
     @property
     def steps(self) -> tuple[Transpose, Reshape, Transpose]:

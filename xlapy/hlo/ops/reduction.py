@@ -61,10 +61,9 @@ def identity_element(opcode: str | None, dtype: ElementType) -> Array | None:
 def simple_combiner(computation: Computation) -> str | None:
     """The opcode of a combiner that only applies one such function to its two parameters."""
     root = computation.root
-    if isinstance(root.op, Elementwise) and set(root.operands) == set(computation.parameters):
-        if identity_element(root.op.name, root.array.dtype) is not None:
-            return root.op.name
-    return None
+    if not isinstance(root.op, Elementwise) or set(root.operands) != set(computation.parameters):
+        return None
+    return None if identity_element(root.op.name, root.array.dtype) is None else root.op.name
 
 
 class Reduction(Op):

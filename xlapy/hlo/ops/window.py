@@ -65,7 +65,8 @@ def taps(
     for tap in np.ndindex(*(axis.size for axis in window)):
         starts = [t * axis.window_dilation for t, axis in zip(tap, window, strict=True)]
         ranges = zip(starts, counts, window, strict=True)
-        yield tap, padded[(*(slice(s, s + n * a.stride, a.stride) for s, n, a in ranges), ...)]
+        slices = tuple(slice(s, s + n * a.stride, a.stride) for s, n, a in ranges)
+        yield tap, np.asarray(padded[slices])
 
 
 _FIELDS = {

@@ -146,8 +146,8 @@ def pad_op(x: Instruction, operands: list[Padded]) -> tuple[Instruction, Sizes]:
             return rebuilt(lhs.filled(0, left[2]), rhs.filled(0, right[2])), sizes
         case ops.Convolution(_, labels, window) if not operands[1].sizes:
             sizes = first.moved([(labels.input[0], labels.output[0])])
-            for axis, old, new in zip(window, labels.input[1:], labels.output[1:], strict=False):
-                sizes |= {new: _window_count(first.sizes[old], axis)} if old in first.sizes else {}
+            for tap, old, new in zip(window, labels.input[1:], labels.output[1:], strict=False):
+                sizes |= {new: _window_count(first.sizes[old], tap)} if old in first.sizes else {}
             return rebuilt(first.filled(0)), sizes
         case ops.Sort():
             return _sort(op, operands)
@@ -242,9 +242,11 @@ def _reshape(x: Instruction, source: Padded) -> tuple[Instruction, Sizes]:
                 f"{x.where}: cannot tell where this reshape puts a dynamic dimension"
             )
         if news[0] not in sizes:
-            sizes[news[0]] = math.prod(map(source.size, olds)) / math.prod(new[a] for a in news[1:])
+            count: Any = math.prod(map(source.size, olds))
+            sizes[news[0]] = count / math.prod(new[a] for a in news[1:])
             if dynamic != olds[:1]:  # The padding is now between the elements, so they move up.
-                rest, place = iota(y, [new[news[0]]], 0), 0
+                rest = iota(y, [new[news[0]]], 0)
+                place = rest * 0
                 for a in reversed(olds):
                     place = (
                         apply("remainder", rest, source.size(a))

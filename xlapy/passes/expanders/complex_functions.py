@@ -171,7 +171,8 @@ FUNCTIONS: dict[str, Callable[..., Complex | Instruction]] = {
     "cbrt": lambda z: power(z, _number(z.real, 1 / 3)),
     "exponential-minus-one": exponential_minus_one,
     "log-plus-one": log_plus_one,
-} | {
+}
+FUNCTIONS |= {
     f.__name__: f
     for f in (
         multiply,

@@ -18,6 +18,7 @@ from xlapy.hlo.element_type import PRED, S32, S64, integer_type
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.plans import ceil_div
 
+LAST = 2**31 - 1  # Of positions.
 FEW = 8  # Up to this k, taking the maximum k times beats a sort.
 
 
@@ -69,7 +70,7 @@ def _total_order(x: Instruction) -> Instruction:
         return convert(x, wide)
     bits = convert(bitcast(x, integer_type("signed", dtype.bits)), wide)
     if dtype.is_integer:
-        return bits ^ wide.limits[0]
+        return bits ^ int(wide.limits[0])
     return select(compare("LT", bits, 0), bits ^ (2 ** (dtype.bits - 1) - 1), bits)
 
 
@@ -107,8 +108,9 @@ def _best(keys: Instruction, k: int) -> Instruction:
     positions = builder.broadcast(chosen * size, (rows, k, size), (0, 1)) + builder.iota(
         keys, (rows, k, size), 2
     )
+    flat = rows, k * size
     return _best_of_all(
-        *(reshape(y, (rows, k * size)) for y in (_take_along_rows(chunks, chosen), positions)), k=k
+        reshape(_take_along_rows(chunks, chosen), flat), reshape(positions, flat), k
     )
 
 
@@ -124,7 +126,7 @@ def _best_of_all(keys: Instruction, positions: Instruction, k: int) -> Instructi
         return builder.slice_axis(builder.elements(ordered)[1], 1, 0, k)
     # A key and its position make one integer, and no two of those are equal.
     packed, (rows, length) = (
-        convert(keys, S64) << 32 | convert(S32.limits[1] - positions, S64),
+        convert(keys, S64) << 32 | convert(LAST - positions, S64),
         keys.array.dims,
     )
     if k > FEW:
@@ -138,4 +140,4 @@ def _best_of_all(keys: Instruction, positions: Instruction, k: int) -> Instructi
             best = select(compare("EQ", builder.iota(keys, (rows, length), 1), column), top, best)
             remaining = select(compare("LT", packed, top), packed, S64.limits[0])
         best = builder.slice_axis(best, 1, 0, k)
-    return S32.limits[1] - convert(best, S32)
+    return LAST - convert(best, S32)

@@ -22,7 +22,7 @@ def drop_layouts(module: Module) -> None:
     for x in module.instructions():
         x.shape = plain(x.shape)
         if isinstance(x.op, ops.Parameter | ops.Iota | ops.Bitcast):
-            x.op = replace(x.op, shape=x.shape)
+            x.op = replace(x.op, shape=x.shape)  # type: ignore[arg-type]
 
 
 def expand_structure(x: Instruction) -> Instruction | None:
@@ -71,7 +71,7 @@ def _alias(old: Shape, new: Shape) -> ops.Bitcast:
 
 
 def reinterpret(x: Instruction, shape: Shape) -> Instruction:
-    """The row-major bytes of `x` under another shape. It fuses only if elements keep their width."""
+    """The row-major bytes of `x` under another shape. It fuses if elements keep their width."""
     if _is_elementwise(x.array, shape):
         return reshape(builder.bitcast(x, shape.dtype), shape.dims)
     return make(_alias(x.array, shape), x)
@@ -106,7 +106,7 @@ def _expand_select_and_scatter(x: Instruction, op: ops.SelectAndScatter) -> Inst
     shape, index = operand.array, S32 if operand.array.size < 2**31 else S64
 
     def choose(a: Instruction, i: Instruction, b: Instruction, j: Instruction) -> list[Instruction]:
-        # `select` sees the earlier element first, whatever order the reduction takes. Padding is -1.
+        # `select` sees the earlier element first, in any order of reduction. Padding is -1.
         ordered = compare("LT", i, j)
         keeps_earlier = a.parent.inline(op.select, [select(ordered, a, b), select(ordered, b, a)])
         wins = compare("LT", j, 0) | (compare("GE", i, 0) & compare("EQ", keeps_earlier, ordered))

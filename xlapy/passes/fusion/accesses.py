@@ -16,7 +16,6 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
@@ -50,7 +49,8 @@ class NoPlanError(Exception):
     """A plan cannot run a region. The message is the reason."""
 
 
-class Write(NamedTuple):
+@dataclass(frozen=True)
+class Write:
     """Stores `values` in `outputs` at `index`. Only a variadic scatter has several."""
 
     outputs: tuple[Instruction, ...]
@@ -58,6 +58,10 @@ class Write(NamedTuple):
     index: Index
     where: Guard
     loaded: tuple[tuple[Loaded, Read], ...] = ()
+
+    @property
+    def offset(self) -> Expression:
+        return locate(self.index, self.outputs[0].array.dims)[0]
 
 
 @dataclass
@@ -82,15 +86,15 @@ class Accesses:
             return not read
         # Each sweep of a team has its own counter, but gives a thread the same elements.
         sweeps = range(len(self.stages) + 1)
-        same = {plan.step(n): plan.step(0) for n in sweeps} if isinstance(plan, TeamPlan) else {}
+        same: dict[Variable, Expression] = {}
+        if isinstance(plan, TeamPlan):
+            same = {plan.step(n): plan.step(0) for n in sweeps}
 
         def place(bits: int, offset: Expression, where: Guard) -> Hashable:
             return bits, offset.substitute(same), frozenset(c.substitute(same) for c in where)
 
         own = (w for w in self.writes if x in w.outputs and x.array.dtype.bits >= 8)
-        written = {
-            place(x.array.dtype.bits, locate(w.index, x.array.dims)[0], w.where) for w in own
-        }
+        written = {place(x.array.dtype.bits, w.offset, w.where) for w in own}
         return all(
             place(shape.dtype.bits, *locate(index, shape.dims)) in written for shape, index in read
         )
@@ -225,7 +229,7 @@ def _team_write(
 
 
 def updater(region: Region) -> Instruction | None:
-    """The scatter or dynamic-update-slice that is all of a region's result, if it can run in place."""
+    """The scatter or dynamic-update-slice that is a region's whole result and can run in place."""
     x, *others = {
         y.operands[0] if isinstance(y.op, ops.GetTupleElement) else y for y in region.outputs
     }

@@ -125,9 +125,9 @@ class Planner:
         dims = region.outputs[0].array.dims
         yield from self.loop_plans(dims, width, narrow=bool(sweeping))
         for x in region.ordered:
-            if isinstance(x.op, ops.Concatenate) and x.array.size == math.prod(dims):
-                if len({y.shape for y in x.operands}) == 1 and len(x.operands) <= MAX_PIECES:
-                    yield from self.loop_plans(x.array.dims, width, x.op.axis, len(x.operands))
+            is_even = len({y.shape for y in x.operands}) == 1 and len(x.operands) <= MAX_PIECES
+            if isinstance(x.op, ops.Concatenate) and is_even and x.array.size == math.prod(dims):
+                yield from self.loop_plans(x.array.dims, width, x.op.axis, len(x.operands))
         for x in sweeping:
             if isinstance(x.op, ops.Contraction) and x.array.size == math.prod(dims):
                 yield from self.product_plans(x.array)
@@ -238,7 +238,8 @@ class Planner:
         return ScanPlan(dims, axis, backwards, team, threads=threads, repeats=1, width=lanes)
 
     def update_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
-        dims, colliding = x.operands[-1 if isinstance(x.op, ops.Scatter) else 1].array.dims, ()
+        dims = x.operands[-1 if isinstance(x.op, ops.Scatter) else 1].array.dims
+        colliding: Dims = ()
         if isinstance(x.op, ops.Scatter) and not x.op.unique_indices:
             colliding = _colliding_axes(x.op, x.operands[0].array.rank, len(dims))
         atomic = self.device.is_gpu and len(x.operands) == 3 and not self.options.deterministic

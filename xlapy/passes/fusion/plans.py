@@ -77,7 +77,7 @@ class LoopPlan(ParallelPlan):
     """Threads walk the array in memory order.
 
     With several `pieces`, the array is cut into equal parts along `axis` and a thread computes the
-    same place in each. That resolves a concatenation at compile time, and lets its parts share loads.
+    same place in each. That resolves a concatenation at compile time, and its parts share loads.
     """
 
     axis: int = 0

@@ -31,7 +31,7 @@ from xlapy.hlo import ops
 from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.contract_multiply_add import is_contracted
-from xlapy.passes.fusion.accesses import NoPlanError
+from xlapy.passes.fusion.accesses import NoPlanError, updated_operands
 from xlapy.passes.fusion.planner import Estimate, Planner
 from xlapy.passes.fusion.reads import FUSIBLE
 from xlapy.passes.fusion.region import Region
@@ -97,13 +97,11 @@ def _seed(outputs: list[Instruction]) -> Region:
     while pending:
         x = pending.pop()
         # An array that is updated in place has to exist in memory.
-        skipped = len(x.operands) // 2 if isinstance(x.op, ops.Scatter) else 0
-        skipped += isinstance(x.op, ops.DynamicUpdateSlice)
-        for y in x.operands[skipped:]:
-            if y not in members and y not in x.operands[:skipped]:
-                if _is_free(y) or isinstance(x.op, ops.GetTupleElement):
-                    members.add(y)
-                    pending.append(y)
+        is_update = isinstance(x.op, ops.Scatter | ops.DynamicUpdateSlice)
+        for y in set(x.operands).difference(members, updated_operands(x) if is_update else ()):
+            if _is_free(y) or isinstance(x.op, ops.GetTupleElement):
+                members.add(y)
+                pending.append(y)
     return Region(frozenset(members), tuple(outputs))
 
 
@@ -277,10 +275,11 @@ class PriorityFusion:
             self._connect(node)
         sources += [node for new in step.after for node in self.kernels.predecessors(new)]
         while sources:  # A kernel whose last reader now recomputes its value is dead.
-            if (node := sources.pop()) in self.kernels and isinstance(node, Region):
-                if not self.kernels.succ[node] and self.root not in node.outputs:
-                    sources += self.kernels.predecessors(node)
-                    self.kernels.remove_node(node)
+            node = sources.pop()
+            is_unread = node in self.kernels and not self.kernels.succ[node]
+            if is_unread and isinstance(node, Region) and self.root not in node.outputs:
+                sources += self.kernels.predecessors(node)
+                self.kernels.remove_node(node)
         changed = [n for new in step.after for n in (new, *self.kernels.predecessors(new))]
         for node in dict.fromkeys(changed):
             if isinstance(node, Region):

@@ -80,7 +80,7 @@ class Loaded(Variable):
 
 class Read(NamedTuple):
     operand: Instruction
-    index: Index
+    index: Index  # type: ignore[assignment]  # It hides the tuple's method.
     where: Guard = ()
 
 

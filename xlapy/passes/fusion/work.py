@@ -102,8 +102,8 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
     )
     # The innermost loop may come back to a sector while it is still in the first-level cache.
     inner, visits = innermost_step([offset]), [addresses]
-    for point[inner] in range(1, min(inner.range.size, 8)) if inner else ():  # type: ignore[index]
-        visits.append(np.broadcast_to(offset.evaluate(point), starts.shape) * bits // 8)
+    for later in [{inner: n} for n in range(1, inner.range.size)[:7]] if inner else []:
+        visits.append(np.broadcast_to(offset.evaluate(point | later), starts.shape) * bits // 8)
     touched = np.unique(np.concatenate([np.reshape(visit, -1) for visit in visits]))
     sectors = len(np.unique(touched // SECTOR_BYTES))
     efficiency = len(touched) * max(bits, 8) / 8 / (sectors * SECTOR_BYTES)

@@ -9,7 +9,7 @@ XLA counterpart: StreamExecutor.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +23,8 @@ try:
     from cuda.bindings import driver as cu
 except ImportError as error:
     raise DeviceError("the cuda backend needs xlapy's `cuda` extra") from error
+
+__all__ = ["CudaBlock", "check", "cu", "gpu"]
 
 OLDEST_DRIVER = 13000  # CUDA 13.0.
 
@@ -63,7 +65,8 @@ class Gpu:
         cu.cuCtxSetCurrent(self.context)
         return self
 
-    def describe(self) -> DeviceDescription:
+    @cached_property
+    def description(self) -> DeviceDescription:
         """A known GPU of the same generation, with this one's own sizes."""
         like = H100 if self.capability >= (9, 0) else A100
         architecture = "sm_{}{}".format(*self.capability) + "a" * (self.capability == (9, 0))
@@ -104,7 +107,7 @@ class CudaBlock(Block):
     def holding(cls, data: Bytes) -> Self:
         block = cls(data.size)
         check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.gpu.stream))
-        block.wait()  # The caller may change `data` next, and if it is pinned the copy is still going.
+        block.wait()  # From pinned memory the copy is still going, and `data` may change next.
         return block
 
     def read(self, size: int) -> Bytes:

@@ -34,7 +34,7 @@ class Threads:
 
 
 class _History:
-    """For each element, the threads that touched it since a barrier, as their lowest and highest."""
+    """For each element, the lowest and highest thread that touched it since a barrier."""
 
     def __init__(self, size: int) -> None:
         self.lowest, self.highest = np.full(size, NOBODY), np.full(size, NOBODY)
