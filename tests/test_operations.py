@@ -48,6 +48,17 @@ def test_sort_is_stable(backend, dims, axis):
 
 
 @on_compiled_backends
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_long_rows_are_sorted_by_radix_on_a_gpu(backend, dtype):
+    x = (with_ties_and_nans(2, 66_001) if dtype is np.float32 else normal(2, 66_001) * 1e8).astype(
+        dtype
+    )
+    kernels = xlapy.compile(lowered(jnp.argsort, x), backend).kernels
+    assert any(kernel.name == "count_digits" for kernel in kernels) == (backend != "cpu")
+    agrees(partial(jnp.argsort, descending=dtype is np.int32), x, backend=backend)
+
+
+@on_compiled_backends
 @pytest.mark.parametrize(("length", "k"), [(5, 5), (3001, 4), (3001, 20)])
 @pytest.mark.parametrize("dtype", [np.float32, np.uint32, np.int64])
 def test_top_k_prefers_the_earlier_of_equals(backend, length, k, dtype):
@@ -68,6 +79,15 @@ def test_cumulative_sums_and_maxima(backend, dims, axis, reverse):
         whole(*dims),
         backend=backend,
     )
+
+
+@on_compiled_backends
+@pytest.mark.parametrize("reverse", ["false", "true"])
+def test_a_scan_that_only_sums_needs_no_loop(backend, reverse):
+    body = "sum { x = f32[3] parameter(0) c = f32[3] parameter(1) n = f32[3] add(x, c) t = (f32[3], f32[3]) tuple(n, n) }"
+    scan = f"s = (f32[3,500], f32[3]) scan(x, c), dimensions={{1}}, num_carries=1, is_reverse={reverse}, is_associative=true, to_apply=sum"
+    text = hlo(f"x = f32[3,500] parameter(0); c = f32[3] parameter(1); {scan}", before=body)
+    assert not check(text, whole(3, 500), whole(3), backend=backend).program.thunk.has_control_flow
 
 
 def test_a_cumulative_sum_is_linear_work():

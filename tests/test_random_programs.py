@@ -1,7 +1,7 @@
 """Every pass and every backend against the interpreter, and the interpreter against XLA."""
 
 import pytest
-from hypothesis import given, note
+from hypothesis import assume, given, note
 from hypothesis import strategies as st
 from programs import FAMILIES, programs
 from support import assert_same, check, on_compiled_backends, run, run_on_xla
@@ -86,5 +86,7 @@ def test_xla_parses_the_optimised_module(program):
 def test_the_interpreter_agrees_with_xla(kinds, data):
     module, arguments = data.draw(programs(kinds, st.sampled_from([F32, S32]), steps=2))
     module.aliases = ()
+    # XLA fails on a scatter into a scalar.
+    assume(not any(x.op.opcode == "scatter" and not x.shape.rank for x in module.instructions()))
     note(str(module))
     assert_same(run(module, *arguments, backend="interpreter"), run_on_xla(str(module), *arguments))

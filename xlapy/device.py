@@ -29,13 +29,16 @@ class DeviceDescription:
     vector_bytes: int = 16  # The widest access.
     instruction_lanes: int = 1  # How many f32 lanes one arithmetic instruction covers.
     vector_registers: int = 255
+    atomic_lanes: int = 1  # How many f32 one atomic addition covers.
 
     @property
     def is_gpu(self) -> bool:
         return self.architecture != "cpu"
 
 
-H100 = DeviceDescription("H100", "sm_90a", 132, 1.755e9, 3.0e12, 5.5e12, 50 << 20, 1e-6)
+H100 = DeviceDescription(
+    "H100", "sm_90a", 132, 1.755e9, 3.0e12, 5.5e12, 50 << 20, 1e-6, atomic_lanes=4
+)
 A100 = DeviceDescription("A100", "sm_80", 108, 1.41e9, 1.8e12, 4e12, 40 << 20, 1.5e-6, 0.5e-6, 64)
 
 

@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import F32, F64, PRED, ElementType, integer_type
 
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+
+TARGET: ContextVar[str] = ContextVar("target")  # What the kernel is being built for.
 
 _SYMBOLS = dict(zip(COMPARISONS, ("==", "!=", "<", "<=", ">", ">="), strict=True))
 _INSTRUCTIONS = {  # For floats, signed integers and unsigned ones.
@@ -301,21 +304,21 @@ class LlvmMachine(Machine):
                 yield
 
     def atomic(self, at: Address, combine: Callable[..., Tile], operands: Sequence[Tile]) -> None:
-        dtype = at.buffer.dtype
         for run in self.runs(at, exact=True):
-            for single in run.singles():
-                with self.only_if(self.wanted(at, single)):
-                    pointer, member = (
-                        self.pointer(at, single, scalar_type(dtype)),
-                        single.members[0][0],
-                    )
-                    scalars = [Tile(x.dtype, (), self.element(x.data, member)) for x in operands]
-                    if combine is overwrite:
-                        self.builder.store(scalars[0].data, pointer)
-                    elif combine is add and dtype.bits >= 32:
-                        self.atomic_add(pointer, scalars[0])
-                    else:
-                        self.compare_and_swap_loop(pointer, dtype, combine, scalars)
+            self.atomic_run(at, run, combine, operands)
+
+    def atomic_run(self, at: Address, run: Run, combine: Any, operands: Sequence[Tile]) -> None:
+        dtype = at.buffer.dtype
+        for single in run.singles():
+            with self.only_if(self.wanted(at, single)):
+                pointer, member = self.pointer(at, single, scalar_type(dtype)), single.members[0][0]
+                scalars = [Tile(x.dtype, (), self.element(x.data, member)) for x in operands]
+                if combine is overwrite:
+                    self.builder.store(scalars[0].data, pointer)
+                elif combine is add and dtype.bits >= 32:
+                    self.atomic_add(pointer, scalars[0])
+                else:
+                    self.compare_and_swap_loop(pointer, dtype, combine, scalars)
 
     def atomic_add(self, pointer: Any, x: Tile) -> None:
         self.builder.atomic_rmw("fadd" if x.dtype.is_float else "add", pointer, x.data, "monotonic")

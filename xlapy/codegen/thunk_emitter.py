@@ -10,18 +10,29 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from xlapy.codegen.sort import emit_sort
+from xlapy.codegen.merge_sort import Pass, emit_merge_sort
+from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.source import emit_kernel
 from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import integer_type
 from xlapy.hlo.fingerprint import fingerprints
 from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.shape import Shape, TupleShape, leaf_range, leaves
-from xlapy.passes.buffer_assignment import Branch, Buffer, Copy, Launch, Loop, Step, assign_buffers
+from xlapy.passes.buffer_assignment import (
+    Branch,
+    Buffer,
+    Copy,
+    Launch,
+    Loop,
+    Shared,
+    Step,
+    assign_buffers,
+)
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.plans import Plan, UpdatePlan
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.heap_simulator import lifetimes, padded, place
+from xlapy.passes.sort_plan import plan_radix_sort
 from xlapy.program import (
     CONSTANTS,
     FIRST_ARGUMENT,
@@ -59,9 +70,9 @@ def emit_program(
     module: Module, signature: Signature, visible: Signature, planner: Planner
 ) -> Program:
     arguments, results, slices = allocate_arrays(module)
-    constants, blob = dict[bytes, Buffer](), bytearray()
-    steps = assign_buffers(module.entry, arguments, results, constants)
-    for data, buffer in constants.items():
+    shared, blob = Shared(planner.device), bytearray()
+    steps = assign_buffers(module.entry, arguments, results, shared)
+    for data, buffer in shared.constants.items():
         slices[buffer] = Slice(CONSTANTS, len(blob), len(data))
         blob += data.ljust(padded(len(data)), b"\0")
     offsets, arena = place({b: life for b, life in lifetimes(steps).items() if b not in slices})
@@ -97,16 +108,53 @@ class _ThunkEmitter:
                 word = integer_type("unsigned", 8 * min(8, shape.dtype.numpy.itemsize))
                 words = Shape(word, (shape.nbytes * 8 // word.bits,))
                 fused = builder.build("copy", [words], lambda x: builder.apply("copy", x))
-                plan = self.planner.plan(Region.of_computation(fused)).plan
-                yield self.launch("copy", fused, words, plan, [source], [target])
+                yield self.launch_own(fused, [source], [target])
             case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
                 yield self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
             case Launch(x, inputs, outputs, scratch):
-                passes, sources = emit_sort(x, self.planner.device), self.places(inputs)
-                for remaining, (kernel, scalars) in reversed(list(enumerate(reversed(passes)))):
-                    targets = self.places(scratch if remaining % 2 else outputs)
-                    yield KernelThunk(kernel, (*sources, *targets), tuple(targets), scalars)
-                    sources = targets
+                yield from self.sort(x, inputs, outputs, scratch)
+
+    def sort(
+        self, x: Instruction, sources: list[Buffer], outputs: list[Buffer], scratch: list[Buffer]
+    ) -> Iterator[KernelThunk]:
+        """Passes go back and forth between the scratch and the outputs, and end in the outputs."""
+        spare, counters, device = (
+            scratch[: len(outputs)],
+            scratch[len(outputs) :],
+            self.planner.device,
+        )
+
+        def thunk(
+            kernel: Kernel, read: list[Buffer], written: list[Buffer], *scalars: int
+        ) -> KernelThunk:
+            return KernelThunk(
+                kernel, tuple(self.places(read + written)), tuple(self.places(written)), scalars
+            )
+
+        if radix := plan_radix_sort(x, device):
+            count, distribute = emit_radix_kernels(x, radix, device)
+            passes = [
+                Pass(distribute, (bit,)) for bit in range(0, radix.key.root.array.dtype.bits, 8)
+            ]
+            summed = builder.build(
+                "sum_counts", [radix.counts], lambda y: builder.cumulative("add", y, 1)
+            )
+        else:
+            passes = emit_merge_sort(x, device)
+        for number, (kernel, scalars) in enumerate(passes):
+            targets = outputs if (len(passes) - number) % 2 else spare
+            if radix:
+                yield thunk(count, [sources[radix.operand]], counters[:1], *scalars)
+                yield self.launch_own(summed, counters[:1], counters[1:])
+            yield thunk(kernel, sources + counters[1:], targets, *scalars)
+            sources = targets
+
+    def launch_own(
+        self, fused: Computation, inputs: list[Buffer], outputs: list[Buffer]
+    ) -> KernelThunk:
+        """Launches a small computation that is not part of the module."""
+        plan = self.planner.plan(Region.of_computation(fused)).plan
+        return self.launch(fused.name, fused, (fused.name, fused.root.shape), plan, inputs, outputs)
 
     def launch(
         self,

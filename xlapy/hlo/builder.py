@@ -202,6 +202,14 @@ def reduce(opcode: str, x: Instruction, axes: Iterable[int]) -> Instruction:
     return make(op, x, initial)
 
 
+def cumulative(opcode: str, x: Instruction, axis: int, *, backwards: bool = False) -> Instruction:
+    """The running `add`, `maximum` or the like along an axis."""
+    dtype, window = x.array.dtype, [ops.window.WindowAxis(1)] * x.array.rank
+    window[axis] = ops.reduction.scan_windows(x.array.dims[axis])[backwards]
+    neutral = constant(x, ops.reduction.identity_element(opcode, dtype))
+    return make(ops.ReduceWindow(combiner(opcode, dtype), tuple(window)), x, neutral)
+
+
 def repeat(
     name: str, count: int, step: Callable[..., Sequence[Instruction]], *state: Instruction
 ) -> list[Instruction]:

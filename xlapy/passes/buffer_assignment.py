@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
+from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import PRED
 from xlapy.hlo.graph import Computation, Instruction
@@ -27,6 +28,7 @@ from xlapy.passes.fusion.accesses import Accesses, trace_accesses, updated_opera
 from xlapy.passes.fusion.plans import UpdatePlan
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.scheduler import schedule
+from xlapy.passes.sort_plan import scratch_sizes
 
 
 @dataclass(eq=False)
@@ -76,14 +78,22 @@ class Branch:
 Step = Launch | Copy | Loop | Branch
 
 
+@dataclass
+class Shared:
+    """What all computations of a module have in common."""
+
+    device: DeviceDescription
+    constants: dict[bytes, Buffer] = field(default_factory=dict)
+
+
 def assign_buffers(
     computation: Computation,
     inputs: list[Buffer],
     outputs: list[Buffer],
-    constants: dict[bytes, Buffer],
+    shared: Shared,
 ) -> list[Step]:
     """Steps that read `inputs` and leave the root in `outputs`, the only inputs that they write."""
-    return _Assigner(Dataflow(computation), inputs, outputs, constants).run()
+    return _Assigner(Dataflow(computation), inputs, outputs, shared).run()
 
 
 @dataclass
@@ -91,7 +101,7 @@ class _Assigner:
     dataflow: Dataflow
     inputs: list[Buffer]
     outputs: list[Buffer]
-    constants: dict[bytes, Buffer]
+    shared: Shared
     steps: list[Step] = field(default_factory=list)
     # For each buffer that is made here: when, and which kernel output (if one) it then holds.
     births: dict[Buffer, tuple[int, Value | None]] = field(default_factory=dict)
@@ -118,7 +128,7 @@ class _Assigner:
     def _buffer(self, value: Value) -> Buffer:
         if isinstance(op := value.instruction.op, ops.Constant):
             data = pack(op.value).tobytes()
-            return self.constants.setdefault(data, Buffer(len(data), data))
+            return self.shared.constants.setdefault(data, Buffer(len(data), data))
         return self.buffers[value]
 
     def _updated(self, x: Instruction) -> list[tuple[Value, Value]]:
@@ -190,19 +200,18 @@ class _Assigner:
         match x.op:
             case ops.While(condition, body):
                 predicate = Buffer(Shape(PRED, ()).nbytes)
-                test = assign_buffers(condition, results, [predicate], self.constants)
+                test = assign_buffers(condition, results, [predicate], self.shared)
                 self.steps.append(
-                    Loop(test, predicate, assign_buffers(body, results, results, self.constants))
+                    Loop(test, predicate, assign_buffers(body, results, results, self.shared))
                 )
             case ops.Conditional(branches):
                 arguments = ([self._buffer(v) for v in flow.values[y]] for y in x.operands[1:])
                 pairs = zip(branches, arguments, strict=True)
-                lowered = [
-                    assign_buffers(branch, a, results, self.constants) for branch, a in pairs
-                ]
+                lowered = [assign_buffers(branch, a, results, self.shared) for branch, a in pairs]
                 self.steps.append(Branch(operands[0], lowered))
             case ops.Sort():
-                self.steps.append(Launch(x, operands, results, [Buffer(y.size) for y in results]))
+                scratch = list(map(Buffer, scratch_sizes(x, self.shared.device)))
+                self.steps.append(Launch(x, operands, results, scratch))
             case _:
                 self.steps.append(Launch(x, operands, results))
 

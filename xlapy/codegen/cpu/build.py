@@ -17,9 +17,9 @@ from numba.core.typing import templates
 
 from xlapy.codegen import numba_binding
 from xlapy.codegen.cpu.driver import ENTRY, symbol_of
-from xlapy.codegen.cpu.machine import TARGET, CpuMachine
+from xlapy.codegen.cpu.machine import CpuMachine
 from xlapy.codegen.cpu.target import target_machine
-from xlapy.codegen.llvm_machine import I64
+from xlapy.codegen.llvm_machine import I64, TARGET
 from xlapy.program import Kernel
 
 numba_binding.install("cpu", templates, imputils, CpuMachine)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +15,7 @@ from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I1,
     I32,
+    TARGET,
     LlvmMachine,
     Run,
     scalar_type,
@@ -23,8 +23,6 @@ from xlapy.codegen.llvm_machine import (
     vector_type,
 )
 from xlapy.hlo.element_type import F16, F32, F64, ElementType
-
-TARGET: ContextVar[str] = ContextVar("target")
 
 _INTRINSICS = {
     name: C_FUNCTIONS[name] for name in ("abs", "ceil", "copy-sign", "floor", "fma", "sqrt")

@@ -21,6 +21,7 @@ except ImportError as error:
 
 from xlapy.codegen import numba_binding
 from xlapy.codegen.cuda.machine import CudaMachine
+from xlapy.codegen.llvm_machine import TARGET
 from xlapy.program import Kernel
 
 numba_binding.install("cuda", templates, imputils, CudaMachine)
@@ -31,6 +32,7 @@ def build(kernel: Kernel, architecture: str, output: str = "cubin") -> bytes:
     digits = architecture.removeprefix("sm_").rstrip("a")
     capability = int(digits[:-1]), int(digits[-1]), *["a"] * architecture.endswith("a")
     function, signature = numba_binding.load_kernel(kernel.source, kernel.name)
+    TARGET.set(architecture)
     ltoir, _ = cuda.compile(
         function,
         signature,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
 
+from xlapy.codegen.language.arithmetic import add
 from xlapy.codegen.language.tile import Address, Input, Shared, Tile, cast
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
@@ -15,6 +16,7 @@ from xlapy.codegen.llvm_machine import (
     I16,
     I32,
     I64,
+    TARGET,
     LlvmMachine,
     Run,
     scalar_type,
@@ -148,6 +150,22 @@ class CudaMachine(LlvmMachine):
         self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
         return None
 
+    def atomic_run(self, at: Address, run: Run, combine: Any, operands: Sequence[Tile]) -> None:
+        is_float_sum = (
+            combine is add and at.buffer.dtype is F32 and not isinstance(at.buffer, Shared)
+        )
+        is_vector = 1 < run.length == len(run.members) and not run.is_ragged
+        if not is_float_sum or not is_vector or TARGET.get().startswith("sm_8"):
+            return super().atomic_run(at, run, combine, operands)
+        with self.only_if(self.wanted(at, run)):
+            values = [self.element(operands[0].data, member) for member, _ in run.members]
+            text = f"red.global.add.v{run.length}.f32 [${run.length}], {_words(4 * run.length)[2]};"
+            address = self.builder.ptrtoint(self.pointer(at, run, FLOAT), I64)
+            self.asm(
+                text, "f," * run.length + "l,~{memory}", ir.VoidType(), *values, address, pure=False
+            )
+        return None
+
     def atomic_add(self, pointer: Any, x: Tile) -> None:
         if not x.dtype.is_float:
             return super().atomic_add(pointer, x)
@@ -172,6 +190,10 @@ class CudaMachine(LlvmMachine):
         return self.each(
             lambda a: self.asm(text, "=r,r,r", I32, a, distance.data, pure=False), x.data
         )
+
+    def ballot(self, x: Tile) -> Any:
+        text = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
+        return self.each(lambda a: self.asm(text, "=r,r", I32, a, pure=False), cast(x, U32).data)
 
     def set_condition(self, handle: Tile, value: Tile) -> None:
         self.call("cudaGraphSetConditional", ir.VoidType(), handle.data, value.data)

@@ -21,7 +21,7 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import PRED, S32, U32, U64, integer_type
 from xlapy.hlo.shape import flatten
 
-__all__ = ["broadcast", "lanes", "last_lane", "reduce_lanes", "scan_lanes", "shfl_xor"]
+__all__ = ["ballot", "broadcast", "lanes", "last_lane", "reduce_lanes", "scan_lanes", "shfl_xor"]
 
 
 def lanes(*shape: int) -> Static:
@@ -73,6 +73,11 @@ def scan_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile, over: Static) -> 
 
 def last_lane(x: Tile) -> Tile:
     return permute(x, np.asarray(x.size - 1))
+
+
+def ballot(x: Tile) -> Tile:
+    """A bit for each thread of the warp, set if its `x` is true. All the warp takes part."""
+    return Tile(U32, x.shape, machine().ballot(x))
 
 
 def shfl_xor(x: Tile, distance: Value) -> Tile:

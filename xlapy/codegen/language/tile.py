@@ -64,6 +64,9 @@ class Machine:
     def shuffle_xor(self, x: Tile, distance: Tile) -> Any:
         """The 32-bit `x` of the thread whose number differs from this one's by xor `distance`."""
 
+    def ballot(self, x: Tile) -> Any:
+        """A u32 with a bit for each thread of the warp, set if its `x` is true."""
+
     def set_condition(self, handle: Tile, value: Tile) -> None:
         """Tells a conditional node of the CUDA graph which body to run, or whether to loop."""
 

@@ -62,7 +62,7 @@ def _comparator(arrays: list[Instruction], function: Callable[..., Instruction])
     return builder.build("precedes", scalars, function)
 
 
-def _total_order(x: Instruction) -> Instruction:
+def total_order(x: Instruction) -> Instruction:
     """Signed integers, of 32 or 64 bits, that are ordered as `x` is."""
     dtype = x.array.dtype
     wide = S64 if dtype.bits == 64 else S32
@@ -87,7 +87,7 @@ def expand_top_k(x: Instruction) -> Instruction | None:
         return None
     *batch, length = x.operands[0].array.dims
     rows = reshape(x.operands[0], (math.prod(batch), length))
-    keys = _total_order(rows) if x.op.largest else ~_total_order(rows)
+    keys = total_order(rows) if x.op.largest else ~total_order(rows)
     positions = _best(keys, x.op.k)
     return make(
         ops.Tuple(),

@@ -8,6 +8,8 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import compare, make, reshape, select
 from xlapy.hlo.element_type import S32, S64, TOKEN
 from xlapy.hlo.graph import Computation, Instruction, Module
+from xlapy.hlo.ops.base import others
+from xlapy.hlo.ops.reduction import identity_element
 from xlapy.hlo.shape import AnyShape, Shape, leaves, with_leaves
 
 MAX_CONCATENATED = 32
@@ -50,7 +52,7 @@ def expand_structure(x: Instruction) -> Instruction | None:
         case ops.Map(callee):
             return builder.apply_computation(callee, *x.operands)[0]
         case ops.Scan():
-            return _expand_scan(x, x.op)
+            return _scan_as_window(x, x.op) or _expand_scan(x, x.op)
         case ops.SelectAndScatter():
             return _expand_select_and_scatter(x, x.op)
     return None
@@ -75,6 +77,30 @@ def reinterpret(x: Instruction, shape: Shape) -> Instruction:
     if _is_elementwise(x.array, shape):
         return reshape(builder.bitcast(x, shape.dtype), shape.dims)
     return make(_alias(x.array, shape), x)
+
+
+def _scan_as_window(x: Instruction, op: ops.Scan) -> Instruction | None:
+    """A running sum or the like, as JAX spells it for a GPU, is parallel work and needs no loop."""
+    returned, dims = op.body.root.operands, x.operands[0].array.dims
+    if (
+        len(x.operands) != 2
+        or op.carries != 1
+        or len(returned) != 2
+        or not x.operands[0].array.size
+    ):
+        return None
+    total = returned[0]
+    is_plain = returned[1] is total and set(total.operands) == set(op.body.parameters)
+    if not is_plain or not isinstance(total.op, ops.Elementwise):
+        return None
+    if identity_element(total.op.name, total.array.dtype) is None:
+        return None
+    initial = builder.broadcast(x.operands[1], dims, others([op.axis], len(dims)))
+    running = builder.cumulative(total.op.name, x.operands[0], op.axis, backwards=op.is_reverse)
+    running = builder.apply(total.op.name, initial, running)
+    last = 0 if op.is_reverse else dims[op.axis] - 1
+    final = reshape(builder.slice_axis(running, op.axis, last, last + 1), total.array.dims)
+    return make(ops.Tuple(), running, final)
 
 
 def _expand_scan(x: Instruction, op: ops.Scan) -> Instruction:

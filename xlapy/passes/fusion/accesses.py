@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
-from xlapy.indexing import Constraint, Expression, Index, Interval, within
+from xlapy.indexing import Constraint, Expression, Index, Interval, Variable, within
 from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,

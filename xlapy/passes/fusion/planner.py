@@ -246,7 +246,8 @@ class Planner:
         serial = () if atomic else colliding
         parallel = tuple(size for axis, size in enumerate(dims) if axis not in serial)
         atomic = atomic and bool(colliding)
-        for lanes in [1] if atomic else self.widths(parallel, width)[-1:]:
+        for most in (self.device.atomic_lanes, 1) if atomic else (width,):
+            lanes = self.widths(parallel, most)[-1]
             threads = self.block_size(math.prod(parallel) / lanes)
             yield UpdatePlan(dims, serial, atomic, threads=threads, repeats=1, width=lanes)
 

@@ -146,6 +146,11 @@ class Lockstep(Machine):
         partners = np.arange(self.ids.size) ^ distance.data % WARP
         return np.broadcast_to(x.data, (*x.shape, self.ids.size))[..., partners]
 
+    def ballot(self, x: Tile) -> Any:
+        self._require_together(WARP, "a vote in which a part of the warp takes no part")
+        flags = np.broadcast_to(x.data, (*x.shape, self.ids.size))
+        return np.repeat(np.packbits(flags, -1, "little").view(np.uint32), WARP, -1)
+
     def syncthreads(self) -> None:
         arrived = self._require_together(
             self.kernel.threads, "divergent barrier: a part of the block never arrives"

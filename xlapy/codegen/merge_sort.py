@@ -1,4 +1,4 @@
-"""The sort schedule: a stable merge sort of each row, with any comparator.
+"""The merge sort schedule: a stable sort of each row, with any comparator.
 
 A pass merges neighbouring runs, so that their length doubles. Each thread writes the same few
 places of the output in every pass. It finds where they come from by a binary search along the
@@ -38,7 +38,7 @@ class Pass(NamedTuple):
     scalars: tuple[int, ...]
 
 
-def emit_sort(x: Instruction, device: DeviceDescription) -> list[Pass]:
+def emit_merge_sort(x: Instruction, device: DeviceDescription) -> list[Pass]:
     """The launches that sort along the last axis. Each reads what the one before wrote."""
     sort, passes, run = _Sort(x, device), [], 1
     if device.is_gpu:
@@ -176,7 +176,7 @@ class _Sort:
         kernel = Kernel(name, "", blocks, threads, seconds + self.device.launch_cost)
         return wrap_task(
             kernel,
-            f"Sort schedule, rows of {self.length}",
+            f"Merge sort schedule, rows of {self.length}",
             buffers + scalars,
             task,
             self.emitter,
