@@ -197,3 +197,18 @@ def test_map_scan_tokens_and_variadic_scatter(backend):
         before=callees,
     )
     check(text, whole(6), np.int32([1, 1, 9, 0, 1, 5]), backend=backend)
+
+
+@on_compiled_backends
+@pytest.mark.parametrize("update", ["parameter(1)", "broadcast(one), dimensions={}"])
+def test_a_scatter_counts_every_update_when_all_go_to_one_place(backend, update):
+    """Neither the place nor the value varies over a thread's lanes, yet each lane is an update."""
+    text = hlo(
+        "x = f32[3] parameter(0); one = f32[] constant(1); z = s32[] constant(2);"
+        f"u = f32[1000] {update}; i = s32[1000] broadcast(z), dimensions={{}};"
+        "s = f32[3] scatter(x, i, u), update_window_dims={}, inserted_window_dims={0},"
+        " scatter_dims_to_operand_dims={0}, index_vector_dim=1, to_apply=add_f32"
+    )
+    arguments = [np.zeros(3, "f4"), np.ones(1000, "f4")][: 1 + update.startswith("parameter")]
+    got = run(text, *arguments, backend=backend, cost_model=lambda work, device: work.blocks)
+    assert_same(got, [np.float32([0, 0, 1000])])

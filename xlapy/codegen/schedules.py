@@ -77,7 +77,10 @@ def _emit_update(emitter: Emitter, accesses: Accesses, plan: UpdatePlan, outputs
             )
 
         if plan.atomic:
-            body.add(access("atomic_update", write.outputs[0], values[0], combine))
+            (value,) = values
+            if plan.width > 1:  # Each lane is an update, even if all are alike.
+                value = f"broadcast({value}, {emitter.addressing.spell(plan.lane)})"
+            body.add(access("atomic_update", write.outputs[0], value, combine))
             return
         if combine != "overwrite":
             olds = [code.let(body, "old", access("load", output)) for output in write.outputs]

@@ -103,7 +103,8 @@ def atomic_update(
 
 
 def _atomic(at: Address, combine: Callable[[Tile, Tile], Tile], value: Tile) -> None:
-    dtype = at.buffer.dtype
+    dtype, shape = at.buffer.dtype, np.broadcast_shapes(at.lanes.shape, value.shape)
+    at = replace(at, lanes=np.broadcast_to(at.lanes, shape))  # Lanes may collide too.
     if dtype.bits >= 8 and dtype is not PRED:
         return machine().atomic(at, combine, [broadcast_to(value, at.shape)])
 
