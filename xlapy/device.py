@@ -30,14 +30,31 @@ class DeviceDescription:
     instruction_lanes: int = 1  # How many f32 lanes one arithmetic instruction covers.
     vector_registers: int = 255
     atomic_lanes: int = 1  # How many f32 one atomic addition covers.
+    shared_bytes_per_processor: int = 164 << 10
+    tensor_rate: int = 512  # 16-bit multiply-adds that a processor's tensor cores sustain a clock.
 
     @property
     def is_gpu(self) -> bool:
         return self.architecture != "cpu"
 
+    @property
+    def shared_bytes(self) -> int:
+        """The most that one kernel may declare."""
+        return (227 if self.architecture == "sm_90a" else 48) << 10
+
 
 H100 = DeviceDescription(
-    "H100", "sm_90a", 132, 1.755e9, 3.0e12, 5.5e12, 50 << 20, 1e-6, atomic_lanes=4
+    "H100",
+    "sm_90a",
+    132,
+    1.755e9,
+    3.0e12,
+    5.5e12,
+    50 << 20,
+    1e-6,
+    atomic_lanes=4,
+    shared_bytes_per_processor=228 << 10,
+    tensor_rate=1750,
 )
 A100 = DeviceDescription("A100", "sm_80", 108, 1.41e9, 1.8e12, 4e12, 40 << 20, 1.5e-6, 0.5e-6, 64)
 

@@ -17,8 +17,7 @@ from xlapy.codegen.writer import Scope, Writer
 from xlapy.hlo.element_type import ElementType
 from xlapy.indexing import Constraint, Expression, Interval, Variable
 from xlapy.indexing.expression import Division, FloorDiv, format_sum
-from xlapy.passes.fusion.reads import Guard, Lane, Loaded
-from xlapy.passes.fusion.work import split_lanes
+from xlapy.passes.fusion.reads import Guard, Lane, Loaded, split_lanes
 
 
 class IndexOverflowError(Exception):

@@ -28,6 +28,7 @@ from xlapy.indexing import Expression, Variable
 from xlapy.passes.fusion.reads import Step, innermost_step
 
 _OWN_WORDS = "cuda block thread task first last row lane warp level"
+_OWN_WORDS += " lhs_row lhs_lane rhs_row rhs_lane group half pair"
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(language), *_OWN_WORDS.split()])
 
 
@@ -52,7 +53,6 @@ class Names:
 @dataclass(eq=False)
 class Scope:
     header: str = ""
-    depth: int = 0
     lines: list[str | Scope] = field(default_factory=list)
     values: dict[Hashable, list[str]] = field(default_factory=dict)  # What it has computed.
 
@@ -95,7 +95,13 @@ class Writer:
         if not isinstance(step, Step) or step.range.size == 1:
             yield parent
             return
-        body = Scope(f"for {step.name} in range({step.range.size}):", parent.depth + 1)
+        with self.block(f"for {step.name} in range({step.range.size}):", step, parent) as body:
+            yield body
+
+    @contextmanager
+    def block(self, header: str, step: Step, parent: Scope) -> Iterator[Scope]:
+        """The body of any statement inside which `step` has a value."""
+        body = Scope(header)
         outer, self.loops = self.loops, {**self.loops, step: body}
         yield body
         self.loops = outer

@@ -68,7 +68,7 @@ class Pipeline:
             "constant_folding": fold_constants,
             "cse": eliminate_common_subexpressions,
         }
-        split = partial(split_reduction, device=planner.device)
+        split = partial(split_reduction, device=planner.device, tf32=planner.options.tf32)
         pack = partial(pack_dot, device=planner.device)
         self.passes = [
             Pass("inline_calls", inline_calls, optional=False),

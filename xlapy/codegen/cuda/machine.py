@@ -177,11 +177,9 @@ class CudaMachine(LlvmMachine):
     def shared_array(self, dtype: ElementType, size: int) -> Any:
         module, storage = self.builder.module, ir.ArrayType(I8, size * max(8, dtype.bits) // 8)
         array = ir.GlobalVariable(module, storage, module.get_unique_name("shared"), SHARED_MEMORY)
-        array.initializer, array.linkage, array.align = (
-            storage(ir.Undefined),
-            "internal",
-            VECTOR_BYTES,
-        )
+        array.initializer, array.linkage = storage(ir.Undefined), "internal"
+        # Tensor cores swizzle the address itself, in a pattern that repeats every 1024 bytes.
+        array.align = VECTOR_BYTES if storage.count % 1024 else 1024
         first = self.builder.bitcast(array, I8.as_pointer(SHARED_MEMORY))
         return self.builder.addrspacecast(first, I8.as_pointer())
 

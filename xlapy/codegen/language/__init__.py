@@ -17,6 +17,7 @@ from math import inf, nan
 
 from xlapy.codegen.language.arithmetic import *  # noqa: F403
 from xlapy.codegen.language.conversion import *  # noqa: F403
+from xlapy.codegen.language.matrices import *  # noqa: F403
 from xlapy.codegen.language.memory import *  # noqa: F403
 from xlapy.codegen.language.registers import *  # noqa: F403
 from xlapy.codegen.language.tile import Input, Output

@@ -67,6 +67,19 @@ class Machine:
     def ballot(self, x: Tile) -> Any:
         """A u32 with a bit for each thread of the warp, set if its `x` is true."""
 
+    def copy_async(self, to: Address, source: Address) -> None:
+        """This and the five after it are described in `matrices.py`."""
+
+    def commit_copies(self) -> None: ...
+
+    def wait_for_copies(self, unfinished: int) -> None: ...
+
+    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix) -> Any: ...
+
+    def wait_for_products(self, totals: Tile, unfinished: int) -> Any: ...
+
+    def recycle(self, shared: Buffer, dtype: ElementType) -> Any: ...
+
     def set_condition(self, handle: Tile, value: Tile) -> None:
         """Tells a conditional node of the CUDA graph which body to run, or whether to loop."""
 
@@ -121,6 +134,16 @@ class Address:
     def shape(self) -> tuple[int, ...]:
         mask = () if self.mask is None else self.mask.shape
         return np.broadcast_shapes(self.start.shape, self.lanes.shape, mask)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand of the tensor cores, in shared memory."""
+
+    buffer: Buffer
+    start: Tile
+    rows: int
+    is_transposed: bool
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:

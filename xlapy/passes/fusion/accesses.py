@@ -19,7 +19,10 @@ from dataclasses import dataclass
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.indexing import Constraint, Expression, Index, Interval, Variable, within
+from xlapy.indexing.expression import variables_of
+from xlapy.passes.fusion.dot_plan import DotPlan
 from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
@@ -64,6 +67,14 @@ class Write:
         return locate(self.index, self.outputs[0].array.dims)[0]
 
 
+@dataclass(frozen=True)
+class Staged:
+    """An operand on its way to the tensor cores. It is zero where its guard fails."""
+
+    read: Read
+    source: Read | None  # The input that it is a view of, if whole vectors can be copied from it.
+
+
 @dataclass
 class Accesses:
     region: Region
@@ -71,10 +82,10 @@ class Accesses:
     writes: list[Write]
     evaluated: dict[tuple[Instruction, Index], list[Read]]  # With what each of them reads.
     loads: dict[Instruction, list[Index]]
-    stages: list[
-        list[Instruction]
-    ]  # What the schedule itself reduces. A stage needs only earlier ones.
+    # What the schedule itself reduces. A stage needs only earlier ones.
+    stages: list[list[Instruction]]
     write_sweep: int  # The stage whose sweep also writes, or one past the last.
+    staged: list[Staged]
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -109,6 +120,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
+    staged: list[Staged] = []
     while pending:
         x, index, _ = pending.pop()
         if x not in region.members:
@@ -120,6 +132,15 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
                 swept = team_sweep(x, plan, stage_of[x])
                 reached.add(x)
+            elif isinstance(plan, DotPlan) and (x, index) == (
+                last_product(region),
+                *plan.positions,
+            ):
+                staged = [_staged(x, side, region, plan) for side in range(2)]
+                evaluated[x, index] = []
+                pending += [operand.read for operand in staged]
+                reached.add(x)
+                continue
             elif _is_carried(x, index, plan):
                 evaluated[x, index] = [Read(x.operands[0], index), Read(x.operands[1], ())]
                 pending += evaluated[x, index]
@@ -133,9 +154,31 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             _check_size(region, len(evaluated), index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
+    if isinstance(plan, DotPlan) and not reached:
+        raise NoPlanError("the product is not read at the block's own tile")
     stages = [[x for x in stage if x in reached] for stage in stages or [region.ordered]]
     read = {x: list(indices) for x, indices in loads.items()}
-    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep)
+    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep, staged)
+
+
+def last_product(region: Region) -> Instruction | None:
+    return next((x for x in reversed(region.ordered) if isinstance(x.op, ops.Contraction)), None)
+
+
+def _staged(x: Instruction, side: int, region: Region, plan: DotPlan) -> Staged:
+    staging, (y, index, padded) = plan.stagings[side], reads(x, *plan.staged_index(side))[0][side]
+    read = Read(y, index, guard([*padded, within(staging.swept, math.prod(plan.swept))]))
+    while y in region.members and isinstance(y.op, Rearrangement):
+        y, index, _ = reads(y, index).operands[0]
+    if y in region.members or y.array.dtype is not plan.dtype:
+        return Staged(read, None)
+    offset, inside = locate(index, y.array.dims)
+    where = guard([*read.where, *inside, within(staging.line, plan.lines[side])])
+    (lane,) = (atom for atom, factor in staging.place.terms if factor == 1)
+    rest, vector = offset - lane, lane.range.size
+    is_whole = all(n % vector == 0 for n in (rest.constant, *(k for _, k in rest.terms)))
+    is_whole &= lane not in variables_of([rest, *(c.expression for c in where)])
+    return Staged(read, Read(y, index, where) if is_whole else None)
 
 
 def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
@@ -201,11 +244,26 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     assert isinstance(plan, ParallelPlan)
     if any(x.array.size != math.prod(plan.dims) for x in region.outputs):
         raise NoPlanError("its outputs differ in size")
+    known = _downstream(region, plan) if isinstance(plan, DotPlan) else {}
     return [
-        _write(x, reshaped(position, plan.dims, x.array.dims), plan.inside(position))
+        _write(
+            x, known.get(x) or reshaped(position, plan.dims, x.array.dims), plan.inside(position)
+        )
         for x in region.outputs
         for position in plan.positions
     ]
+
+
+def _downstream(region: Region, plan: DotPlan) -> dict[Instruction, Index]:
+    """Where a thread's elements of the product end up, if the epilogue moves them."""
+    known = {x: plan.positions[0] for x in [last_product(region)] if x}
+    for x in region.ordered:
+        if y := next((y for y in x.operands if y in known), None):
+            if isinstance(x.op, ops.Transpose):
+                known[x] = tuple(known[y][axis] for axis in x.op.permutation)
+            elif isinstance(x.op, ops.Pointwise | ops.Reshape):
+                known[x] = reshaped(known[y], y.array.dims, x.array.dims)
+    return known
 
 
 def _write(x: Instruction, index: Index, where: Guard) -> Write:

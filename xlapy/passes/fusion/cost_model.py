@@ -18,13 +18,15 @@ OVERLAP = 0.95  # How much of the other resources' time hides behind the scarces
 DEPENDENT_ISSUE_CLOCKS = 3  # Between two instructions of one GPU thread.
 BARRIER_CLOCKS = 200  # With the shuffles before it.
 MAX_RESIDENT_BLOCKS = 32
+FILL_ROUND_TRIPS = 3
 
 
 def resident_blocks(work: KernelWork, device: DeviceDescription) -> int:
     """Occupancy: how many blocks one processor holds at a time."""
     by_registers = device.registers_per_processor // (work.registers * work.threads)
     by_threads = device.threads_per_processor // work.threads
-    return max(1, min(by_registers, by_threads, MAX_RESIDENT_BLOCKS))
+    by_shared = device.shared_bytes_per_processor // (work.shared_bytes + 1024)
+    return max(1, min(by_registers, by_threads, by_shared, MAX_RESIDENT_BLOCKS))
 
 
 def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
@@ -41,6 +43,7 @@ def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
         / device.clock,
     }
     if device.is_gpu:
+        times["tensor"] = work.tensor_products * blocks / device.tensor_rate / device.clock
         # Blocks run in waves, and a wave lasts as long as one thread, however idle the rest is.
         clocks = work.flops * DEPENDENT_ISSUE_CLOCKS + work.barriers * BARRIER_CLOCKS
         waves = max(1, blocks / resident_blocks(work, device))
@@ -52,4 +55,11 @@ def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
 
 def estimate(work: KernelWork, device: DeviceDescription) -> float:
     times = bounds(work, device).values()
-    return work.launches * device.launch_cost + OVERLAP * max(times) + (1 - OVERLAP) * sum(times)
+    fixed = work.launches * device.launch_cost
+    if work.tensor_products:
+        # A pipeline fills and drains in each block, which only the blocks beside it can hide.
+        blocks = ceil_div(work.blocks, device.processors)
+        fixed += (
+            blocks * FILL_ROUND_TRIPS * device.memory_latency / resident_blocks(work, device) ** 2
+        )
+    return fixed + OVERLAP * max(times) + (1 - OVERLAP) * sum(times)

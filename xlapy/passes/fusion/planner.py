@@ -19,7 +19,14 @@ from xlapy.hlo.ops.base import others
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
 from xlapy.passes.fusion import cost_model
-from xlapy.passes.fusion.accesses import NoPlanError, geometry, trace_accesses, updater
+from xlapy.passes.fusion.accesses import (
+    NoPlanError,
+    geometry,
+    last_product,
+    trace_accesses,
+    updater,
+)
+from xlapy.passes.fusion.dot_plan import PANEL, dot_plans, product_lines, suits_tensor_cores
 from xlapy.passes.fusion.plans import (
     ColumnPlan,
     LoopPlan,
@@ -29,6 +36,7 @@ from xlapy.passes.fusion.plans import (
     TransposePlan,
     UpdatePlan,
     ceil_div,
+    power_of_two,
 )
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import Region
@@ -46,10 +54,6 @@ class Estimate:
     plan: Plan
     work: KernelWork
     seconds: float
-
-
-def power_of_two(at_least: float) -> int:
-    return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
 
 
 def patch_width(dtype: ElementType, device: DeviceDescription) -> int:
@@ -115,6 +119,11 @@ class Planner:
         if x := updater(region):
             yield from self.update_plans(x, width)
             return
+        x, tf32 = last_product(region), self.options.tf32
+        if x and suits_tensor_cores(x, self.device, tf32=tf32):
+            yield from dot_plans(x, region, width, self.device, tf32=tf32)
+            if min(*product_lines(x), geometry(x)[1]) >= PANEL:
+                return  # Nothing else comes near, so it is not worth pricing.
         sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
         for x in sweeping:
             if scan := as_scan(x):

@@ -26,6 +26,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(at_least: float) -> int:
+    return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """Each thread holds a tile of `repeats` rows by `width` neighbouring lanes."""

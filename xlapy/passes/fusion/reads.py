@@ -13,6 +13,7 @@ XLA counterpart: ComputeOutputToInputIndexing and ComposeIndexingMaps.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ from xlapy.indexing import (
     simplify_constraint,
     within,
 )
-from xlapy.indexing.expression import variables_of
+from xlapy.indexing.expression import add_terms, variables_of
 
 Guard = tuple[Constraint, ...]
 
@@ -218,6 +219,29 @@ def guard(constraints: Iterable[Constraint]) -> Guard:
 def locate(index: Index, dims: Dims) -> tuple[Expression, Guard]:
     """An element's position in a row-major array, and the guard that keeps it inside."""
     return simplify(linearize(index, dims)), guard(map(within, index, dims))
+
+
+class Address(NamedTuple):
+    """An offset as a kernel spells it: `start + lanes`, where `aligned` divides `start`."""
+
+    start: Expression
+    lanes: Expression
+    aligned: int
+
+
+@lru_cache(maxsize=1 << 14)
+def split_lanes(offset: Expression) -> Address:
+    def is_static(atom: Expression) -> bool:
+        return all(isinstance(v, Lane) for v in atom.variables)
+
+    lanes = add_terms(term for term in offset.terms if is_static(term[0]))
+    start = offset - lanes
+    if not lanes.terms:
+        return Address(start, lanes, 1)
+    aligned = math.gcd(64, *(factor for _, factor in start.terms))
+    # What is odd in the constant goes with the lanes, which then straddle aligned vectors.
+    rest = start.constant % aligned
+    return Address(start - rest, lanes + rest, aligned)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -9,7 +9,7 @@ XLA counterpart: GpuHloCostAnalysis and CoalescingAnalysis.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,10 +21,19 @@ from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.elementwise import FUNCTIONS
 from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
-from xlapy.indexing.expression import add_terms, variables_of
+from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
+from xlapy.passes.fusion.dot_plan import DotPlan
 from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
-from xlapy.passes.fusion.reads import CHOOSING, SWEEPING, Lane, innermost_step, locate, result_shape
+from xlapy.passes.fusion.reads import (
+    CHOOSING,
+    SWEEPING,
+    Lane,
+    innermost_step,
+    locate,
+    result_shape,
+    split_lanes,
+)
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
@@ -45,29 +54,8 @@ class KernelWork:
     memory_bytes: float  # From and to device memory, for the whole kernel.
     l2_bytes: float  # In whole sectors, so poor coalescing shows here.
     cache_lines: float  # Lines that the load and store instructions of one block touch.
-
-
-class Address(NamedTuple):
-    """An offset as a kernel spells it: `start + lanes`, where `aligned` divides `start`."""
-
-    start: Expression
-    lanes: Expression
-    aligned: int
-
-
-@lru_cache(maxsize=1 << 14)
-def split_lanes(offset: Expression) -> Address:
-    def is_static(atom: Expression) -> bool:
-        return all(isinstance(v, Lane) for v in atom.variables)
-
-    lanes = add_terms(term for term in offset.terms if is_static(term[0]))
-    start = offset - lanes
-    if not lanes.terms:
-        return Address(start, lanes, 1)
-    aligned = math.gcd(64, *(factor for _, factor in start.terms))
-    # What is odd in the constant goes with the lanes, which then straddle aligned vectors.
-    rest = start.constant % aligned
-    return Address(start - rest, lanes + rest, aligned)
+    shared_bytes: int = 0
+    tensor_products: float = 0  # Multiply-adds of one block on tensor cores, as of 16-bit floats.
 
 
 class Traffic(NamedTuple):
@@ -176,7 +164,7 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
 
     flops, round_trips = 10.0, 1.0
     for (x, index), reads in accesses.evaluated.items():
-        if isinstance(x.op, SWEEPING):
+        if isinstance(x.op, SWEEPING) and reads:
             index = (*index, *reads[0].index, *reads[1].index)
             round_trips += _extent(index)[1] / LOADS_IN_FLIGHT
         flops += instructions(index, _flops(x))
@@ -218,7 +206,7 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
             sum(map(len, accesses.stages)) * 2 * plan.team.bit_length() * _extent((plan.kept,))[0]
         )
     tile = plan.repeats * plan.width
-    return KernelWork(
+    work = KernelWork(
         launches=launches,
         blocks=plan.blocks,
         threads=plan.threads,
@@ -229,4 +217,24 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         memory_bytes=memory_bytes,
         l2_bytes=l2_bytes,
         cache_lines=cache_lines,
+    )
+    return _with_tensor_cores(work, accesses, plan) if isinstance(plan, DotPlan) else work
+
+
+def _with_tensor_cores(work: KernelWork, accesses: Accesses, plan: DotPlan) -> KernelWork:
+    tall, wide = plan.tile[plan.tall], plan.tile[1 - plan.tall]
+    # A copy is waited for some steps after it began, but a prologue waits for its loads at once.
+    computed = [
+        n for n, staged in zip(plan.tile, accesses.staged, strict=True) if not staged.source
+    ]
+    waits = plan.steps * (1.5 if computed else 1 / plan.ahead)
+    return replace(
+        work,
+        registers=min(255, 48 + (tall * wide + 64 * sum(computed)) // plan.threads),
+        round_trips=work.round_trips + waits + plan.write_step.trips / LOADS_IN_FLIGHT,
+        barriers=plan.steps // 2 + 2,
+        l2_bytes=work.l2_bytes / 2,  # Blocks in step with each other share the answer to a request.
+        shared_bytes=plan.shared_bytes(accesses.stages[0][0].array.dtype),
+        # A narrow product is bound by its reading of the tall operand.
+        tensor_products=plan.steps * tall * max(wide, 32 + wide // 2) * 64,
     )

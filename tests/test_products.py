@@ -1,0 +1,146 @@
+"""Dots and convolutions on tensor cores. Whole numbers make every order of summing exact."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+from support import HAS_GPU, assert_same, lowered, run, whole
+
+import xlapy
+from xlapy.device import A100, H100
+from xlapy.hlo.shape import flatten
+from xlapy.runtime.backends import Cuda
+
+BF16 = ml_dtypes.bfloat16
+SIZES = st.sampled_from([64, 128, 16, 72, 2, 5, 33, 136, 256, 300])
+TYPES = st.sampled_from([BF16, np.float32, np.float16, ml_dtypes.float8_e4m3fn])
+
+
+def prefer_tensor_cores(work, device):
+    return xlapy.passes.fusion.cost_model.estimate(work, device) / (1 + 9 * bool(work.shared_bytes))
+
+
+@pytest.fixture(params=["sim", "sim-sm_80", *["cuda", "cuda-sm_80"] * HAS_GPU], scope="module")
+def check(request):
+    """Compares a function with the interpreter. It is planned for a small GPU, for large tiles."""
+    from dataclasses import replace
+
+    backend, _, older = request.param.partition("-")
+
+    def compare(function, *arrays, processors=1):
+        device = replace(A100 if older else H100, processors=processors)
+        if backend == "cuda" and not older:
+            device = replace(Cuda().device(), processors=processors)
+        text = lowered(function, *arrays)
+        options = xlapy.Options(tf32=True, device=device, cost_model=prefer_tensor_cores)
+        executable = xlapy.compile(text, backend, options)
+        got = [np.asarray(x) for x in flatten(executable(*arrays))]
+        assert_same(got, run(text, *arrays, backend="interpreter"))
+        return executable.kernels
+
+    with pytest.MonkeyPatch.context() as patch:
+        if older and HAS_GPU:  # Without its "a", a Hopper runs the code of other GPUs.
+            patch.setattr(Cuda, "target", lambda self: self.device().architecture.rstrip("a"))
+        yield compare
+
+
+def schedules(kernels):
+    return [kernel.name.partition("_")[0] for kernel in kernels]
+
+
+@settings(max_examples=25)
+@given(data=st.data())
+def test_any_layout_size_and_type(check, data):
+    sizes = {axis: data.draw(SIZES) for axis in "mnk"} | {"b": data.draw(st.integers(1, 2))}
+    left, right, result = ("".join(data.draw(st.permutations(s))) for s in ("bmk", "bkn", "bmn"))
+    dtype, wide = data.draw(TYPES), data.draw(st.sampled_from([np.float32, BF16]))
+    x, y = (whole(*map(sizes.get, axes), dtype=dtype) for axes in (left, right))
+    note(f"{left},{right}->{result} {sizes}")
+    check(
+        lambda x, y: jnp.einsum(
+            f"{left},{right}->{result}", x, y, preferred_element_type="f4"
+        ).astype(wide),
+        x,
+        y,
+        processors=data.draw(st.sampled_from([1, 8, 132])),
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32], ids=["bf16", "tf32"])
+@pytest.mark.parametrize("spelling", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
+@pytest.mark.parametrize("m, n", [(136, 264), (16, 128)])
+def test_a_pipeline_that_goes_round_its_ring(check, dtype, spelling, m, n):
+    sizes = {"m": m, "n": n, "k": 392}
+    x, y = (whole(*map(sizes.get, axes), dtype=dtype) for axes in spelling.split(","))
+    (kernel,) = check(lambda x, y: jnp.einsum(f"{spelling}->mn", x, y), x, y)
+    assert kernel.source.count("copy_async(") >= 2 * (spelling[1] == "k") + 2 * (spelling[4] == "k")
+    assert "start_product" in kernel.source
+
+
+def test_an_epilogue_with_two_outputs_and_a_transpose_is_in_the_kernel(check):
+    def layer(x, w, bias):
+        y = x @ w + bias
+        return y, jax.nn.relu(y).reshape(2, 64, 2, 64).transpose(0, 2, 1, 3)
+
+    arrays = whole(128, 96, dtype=BF16), whole(96, 128, dtype=BF16), whole(128, dtype=BF16)
+    assert schedules(check(layer, *arrays)) == ["dot"]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantised_weights_are_never_written_out(check, dtype, transposed):
+    def layer(x, quantised, scales, zeros):
+        quantised = quantised.T if transposed else quantised
+        groups = quantised.astype(BF16).reshape(4, 96, 128) - zeros[:, None]
+        return x @ (groups * scales[:, None]).reshape(384, 128)
+
+    weights = abs(whole(*(384, 128)[:: -1 if transposed else 1])).astype(dtype)
+    tables = whole(4, 128, dtype=BF16), whole(4, 128, dtype=BF16)[::-1]
+    assert schedules(check(layer, whole(16, 384, dtype=BF16), weights, *tables)) == ["dot"]
+
+
+def test_a_long_sweep_with_few_results_is_split(check):
+    x, y = whole(16, 2048, dtype=BF16), whole(2048, 64, dtype=BF16)
+    kernels = check(lambda x, y: jax.nn.relu(x @ y), x, y, processors=132)
+    assert len(kernels) == 2
+    assert kernels[0].name.startswith("dot")
+    assert kernels[0].blocks > 4
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_and_its_gradients_are_implicit_products(check, layout, stride):
+    def both_ways(x, w):
+        y, pullback = jax.vjp(
+            lambda x, w: jax.lax.conv_general_dilated(
+                x, w, (stride, stride), "SAME", dimension_numbers=layout
+            ),
+            x,
+            w,
+        )
+        return y, *pullback(jnp.sign(y))
+
+    x = whole(*map({"N": 2, "H": 10, "W": 8, "C": 16}.get, layout[0]), dtype=BF16)
+    w = whole(*map({"H": 3, "W": 3, "I": 16, "O": 32}.get, layout[1]), dtype=BF16)
+    assert schedules(check(both_ways, x, w)).count("dot") == 3
+
+
+def test_what_lies_past_a_ragged_edge_reaches_no_result(check):
+    x, y = whole(70, 128, dtype=BF16), whole(128, 80, dtype=BF16)
+    x[:, 100:], y[100:], x[3, 5], y[7, 9] = np.nan, np.inf, np.nan, np.inf
+    assert schedules(check(lambda x, y: x[:, :100] @ y[:100], x, y)) == ["dot"]
+
+
+@pytest.mark.parametrize("backend", ["sim", *["cuda"] * HAS_GPU])
+def test_f32_keeps_its_accuracy_unless_tf32_is_allowed(backend):
+    x, y = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    text, exact = lowered(jnp.matmul, x, y), x.astype(float) @ y
+    full, rough = (
+        np.linalg.norm(run(text, x, y, backend=backend, tf32=tf32)[0] - exact)
+        / np.linalg.norm(exact)
+        for tf32 in (False, True)
+    )
+    assert full < 1e-6 < rough < 2**-10

@@ -1,0 +1,148 @@
+"""Products and asynchronous copies in PTX: `wgmma` on Hopper, and `mma.sync` everywhere else.
+
+Both read the same swizzled shared memory and leave their totals in the same registers, so one
+kernel source serves both. Either takes 32 bytes of the sweep at a time.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from xlapy.codegen.cuda.machine import FLOAT, SHARED_MEMORY, CudaMachine
+from xlapy.codegen.language.matrices import swizzle
+from xlapy.codegen.language.tile import Address, Buffer, Matrix, Tile, as_tile
+from xlapy.codegen.llvm_machine import I8, I32, I64, TARGET
+from xlapy.hlo.element_type import F32, S32, ElementType
+
+SLICES = 4  # Of 32 bytes, in a line.
+VOID = ir.VoidType()
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
+
+
+def _spelling(dtype: ElementType) -> tuple[str, int]:
+    """A type's name in PTX, and how many of it a slice holds."""
+    return "tf32" if dtype is F32 else dtype.name, 256 // dtype.bits
+
+
+class TensorCoreMachine(CudaMachine):
+    @property
+    def has_wgmma(self) -> bool:
+        return TARGET.get() == "sm_90a"
+
+    def _statement(self, text: str, constraints: str = "", *arguments: Any) -> None:
+        self.asm(text, constraints + "~{memory}", VOID, *arguments, pure=False)
+
+    def _shared_address(self, pointer: Any) -> Any:
+        builder = self.builder
+        generic = builder.bitcast(pointer, I8.as_pointer())
+        return builder.ptrtoint(builder.addrspacecast(generic, I8.as_pointer(SHARED_MEMORY)), I32)
+
+    def _element_address(self, buffer: Buffer, place: Tile) -> Any:
+        return self.builder.add(
+            self._shared_address(buffer.data), (place * (buffer.dtype.bits // 8)).data
+        )
+
+    def _accumulate(self, text: str, totals: list[Any], letter: str, *inputs: Any) -> list[Any]:
+        """Runs PTX that updates its first operands in place. `inputs` are numbered after them."""
+        count = len(totals)
+        constraints = ["=f"] * count + [letter] * len(inputs) + [*map(str, range(count))]
+        result = ir.LiteralStructType([FLOAT] * count)
+        updated = self.asm(
+            text, ",".join([*constraints, "~{memory}"]), result, *inputs, *totals, pure=False
+        )
+        return [self.builder.extract_value(updated, number) for number in range(count)]
+
+    def copy_async(self, to: Address, source: Address) -> None:
+        sources = {m: run for run in self.runs(source, exact=True) for m, _ in run.members}
+        for run in self.runs(to, exact=True):
+            origin = sources[run.members[0][0]]
+            wanted = self.wanted(source, origin)
+            self._statement(
+                "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
+                "r,l,r,",
+                self._shared_address(self.pointer(to, run, I8)),
+                self.builder.ptrtoint(self.pointer(source, origin, I8, wanted), I64),
+                I32(16) if wanted is None else self.builder.select(wanted, I32(16), I32(0)),
+            )
+
+    def commit_copies(self) -> None:
+        self._statement("cp.async.commit_group;")
+
+    def wait_for_copies(self, unfinished: int) -> None:
+        fence = " fence.proxy.async.shared::cta;" * self.has_wgmma
+        self._statement(f"cp.async.wait_group {unfinished};{fence}")
+
+    def recycle(self, shared: Buffer, dtype: ElementType) -> Any:
+        self._statement("bar.sync 0;")
+        return shared.data
+
+    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix) -> Any:
+        multiply = self._wgmma if self.has_wgmma else self._mma
+        return self.vector(multiply(self.elements(totals.data), tall, wide))
+
+    def wait_for_products(self, totals: Tile, unfinished: int) -> Any:
+        if not self.has_wgmma:
+            return totals.data
+        text = f"wgmma.wait_group.sync.aligned {unfinished};"
+        return self.vector(self._accumulate(text, self.elements(totals.data), ""))
+
+    def _descriptors(self, matrix: Matrix) -> list[Any]:
+        """For each slice: its address, and the strides between panels and between 8 lines."""
+        builder, address = self.builder, self._element_address(matrix.buffer, matrix.start)
+        panel_bytes, advance = (64 * 128, 16 * 128) if matrix.is_transposed else (16, 32)
+        layout = 1 << 62 | 1024 >> 4 << 32 | panel_bytes >> 4 << 16  # The first bit: swizzled.
+        first = builder.zext(builder.lshr(builder.and_(address, I32(0x3FFFF)), I32(4)), I64)
+        return [builder.add(first, I64(layout + (n * advance >> 4))) for n in range(SLICES)]
+
+    def _wgmma(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
+        (name, depth), count = _spelling(tall.buffer.dtype), len(totals)
+        transposes = f", {tall.is_transposed:d}, {wide.is_transposed:d}" * (name != "tf32")
+        products = " ".join(
+            f"wgmma.mma_async.sync.aligned.m64n{wide.rows}k{depth}.f32.{name}.{name}"
+            f" {_registers(0, count)}, ${count + n}, ${count + SLICES + n}, p, 1, 1{transposes};"
+            for n in range(SLICES)
+        )
+        text = (
+            "{.reg .pred p; setp.eq.u32 p, 0, 0; wgmma.fence.sync.aligned;"
+            f" {products} wgmma.commit_group.sync.aligned;}}"
+        )
+        return self._accumulate(
+            text, totals, "l", *self._descriptors(tall), *self._descriptors(wide)
+        )
+
+    def _fragments(self, matrix: Matrix, thread: Tile, first_row: Tile, part: int) -> list[Any]:
+        """16 rows by one slice, as four quarters: down, then along the sweep."""
+        vector = 128 // matrix.buffer.dtype.bits
+        row, k = first_row + (thread & 8), (2 * part + (thread >> 4 & 1)) * vector
+        # Each of eight threads gives the address of one 16-byte line of a quarter.
+        if matrix.is_transposed:
+            place = (row // 64 * 64 + k + (thread & 7)) * 64 + row % 64
+        else:
+            place = (row + (thread & 7)) * 8 * vector + k
+        address = self._element_address(matrix.buffer, matrix.start + swizzle(matrix.buffer, place))
+        form = ".trans" * matrix.is_transposed
+        text = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {_registers(0, 4)}, [$4];"
+        kind = ir.LiteralStructType([I32] * 4)
+        loaded = self.asm(text, "=r,=r,=r,=r,r,~{memory}", kind, address, pure=False)
+        return [self.builder.extract_value(loaded, number) for number in range(4)]
+
+    def _mma(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
+        name, depth = _spelling(tall.buffer.dtype)
+        thread = Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
+        text = (
+            f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{name}.{name}.f32"
+            f" {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
+        )
+        for part in range(SLICES):
+            a = self._fragments(tall, thread, (thread >> 5 & 3) * 16, part)
+            for row in range(0, wide.rows, 16):
+                b = self._fragments(wide, thread, as_tile(row, S32), part)
+                for half in range(2):
+                    own = slice(row // 2 + 4 * half, row // 2 + 4 * half + 4)
+                    totals[own] = self._accumulate(text, totals[own], "r", *a, *b[half::2])
+        return totals

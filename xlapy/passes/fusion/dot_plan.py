@@ -1,0 +1,322 @@
+"""The plan of a product on tensor cores.
+
+To the hardware every dot and convolution is a batch of matrix products. The indexing maps say
+which: a result axis that only the left operand depends on numbers the rows, one that only the right
+depends on numbers the columns, and the rest number the batch. So a convolution is an implicit GEMM
+with no code of its own.
+
+A block owns one tile of the result. At each step it stages 128 bytes of the sweep for every row and
+column of that tile in shared memory, some steps ahead of the tensor cores that read them.
+
+XLA counterpart: TritonGemmConfig, and the dimension analysis of GemmFusion.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from xlapy.device import DeviceDescription
+from xlapy.hlo import ops
+from xlapy.hlo.element_type import BF16, F16, F32, ElementType
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.base import others
+from xlapy.hlo.ops.movement import Rearrangement
+from xlapy.hlo.shape import Dims
+from xlapy.indexing import Expression, Index, Variable, constant, simplify, within
+from xlapy.indexing.expression import variables_of
+from xlapy.indexing.indexing_map import numbered
+from xlapy.passes.fusion.plans import ParallelPlan, ceil_div, power_of_two
+from xlapy.passes.fusion.reads import (
+    SWEEPING,
+    Guard,
+    Lane,
+    Step,
+    guard,
+    locate,
+    operand_maps,
+    reads,
+    result_shape,
+    swept_dims,
+    unflatten,
+)
+from xlapy.passes.fusion.region import Region
+
+# What the tensor cores dictate: four warps multiply 64 lines of 128 bytes by up to 256 others.
+WARPGROUP, PANEL, LINE_BYTES, VECTORS = 128, 64, 128, 8
+TILES = (128, 256), (128, 128), (128, 64), (64, 64), (64, 32)
+FEWEST_LINES = 2  # Below this a product is a sweep over one operand, which a team does as well.
+BLOCKS_IN_A_BAND = 8
+PADDING = 8  # Elements after each row of the result, which spread a column over the banks.
+
+SIDES = "lhs", "rhs"
+
+
+class Staging(NamedTuple):
+    """The elements of one operand that a thread stages at a step."""
+
+    line: Expression  # Which row or column of the whole product.
+    swept: Expression
+    place: Expression  # In the operand's part of a slot, before the swizzle.
+    is_transposed: bool  # Whether shared memory has the lines side by side.
+
+
+@dataclass(frozen=True)
+class DotPlan(ParallelPlan):
+    """Pairs are (left operand, right operand). `repeats` and `width` are the epilogue's."""
+
+    free: tuple[Dims, Dims]  # The result axes that only one operand depends on.
+    swept: Dims
+    tile: Dims
+    tall: int  # The operand that is cut into panels, one a warpgroup.
+    along_sweep: tuple[bool, ...]  # Whether lanes lie along the sweep, or across the lines.
+    dtype: ElementType  # That the tensor cores read.
+    slots: int  # How many steps shared memory holds.
+
+    schedule = "dot"
+
+    def _sizes(self, axes: Dims) -> Dims:
+        return tuple(self.dims[axis] for axis in axes)
+
+    @cached_property
+    def groups(self) -> tuple[Dims, ...]:
+        return tuple(others(sum(self.free, ()), len(self.dims))), *self.free
+
+    @cached_property
+    def lines(self) -> Dims:
+        return tuple(math.prod(self._sizes(axes)) for axes in self.free)
+
+    @cached_property
+    def grid(self) -> Dims:
+        return math.prod(self._sizes(self.groups[0])), *map(ceil_div, self.lines, self.tile)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+    @cached_property
+    def corner(self) -> tuple[Expression, ...]:
+        """A block's batch, first row and first column.
+
+        Blocks go down a band before they go along it, so those that run together share operands.
+        """
+        batches, down, along = self.grid
+        band = math.gcd(down, BLOCKS_IN_A_BAND)
+        batch, outer, column, inner = unflatten(self.block, (batches, down // band, along, band))
+        return batch, (outer * band + inner) * self.tile[0], column * self.tile[1]
+
+    def index(self, row: Expression, column: Expression) -> Index:
+        found: dict[int, Expression] = {}
+        for axes, number in zip(self.groups, (self.corner[0], row, column), strict=True):
+            found.update(zip(axes, unflatten(simplify(number), self._sizes(axes)), strict=True))
+        return tuple(found[axis] for axis in range(len(self.dims)))
+
+    @property
+    def depth(self) -> int:
+        """How much of the sweep one step covers."""
+        return LINE_BYTES * 8 // self.dtype.bits
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(math.prod(self.swept), self.depth)
+
+    @property
+    def step(self) -> Step:
+        return Step("step0", self.steps)
+
+    @property
+    def unfinished(self) -> int:
+        """How many steps' products may still be running when the next one starts."""
+        return int(self.slots > 3)
+
+    @property
+    def ahead(self) -> int:
+        """By how many steps staging leads."""
+        return self.steps if self.slots == self.steps else self.slots - 1 - self.unfinished
+
+    @cached_property
+    def stagings(self) -> list[Staging]:
+        return [self._staging(side) for side in range(2)]
+
+    def _staging(self, side: int) -> Staging:
+        vector, count = self.depth // VECTORS, self.tile[side] * VECTORS // self.threads
+        along, name = self.along_sweep[side], SIDES[side]
+        is_transposed = not along and self.dtype.bits == 16 and self.tile[side] >= PANEL
+        if along or is_transposed:
+            number = Lane(f"{name}_row", count, 1) * self.threads + self.thread
+            outer, inner = number // VECTORS, number % VECTORS * vector
+            inner += Lane(f"{name}_lane", vector, 0)
+            place = outer * self.depth + inner
+            line, k = (outer, inner) if along else (outer // PANEL * PANEL + inner, outer % PANEL)
+        else:  # Tensor cores cannot transpose this, so a thread turns a patch in its registers.
+            # Four threads side by side are the best trade of cache lines against bank conflicts.
+            patch = self.thread // 32 * 4 + self.thread % 4
+            line = patch * count + Lane(f"{name}_lane", count, 0)
+            k = self.thread // 4 % VECTORS * vector + Lane(f"{name}_row", vector, 1)
+            place = line * self.depth + k
+        line, k = self.corner[1 + side] + line, self.step * self.depth + k
+        return Staging(simplify(line), simplify(k), simplify(place), is_transposed)
+
+    def staged_index(self, side: int) -> tuple[Index, Index]:
+        """A result index and a point of the sweep at which the product reads what is staged."""
+        line, swept, zero = *self.stagings[side][:2], constant(0)
+        return self.index(*((zero, line) if side else (line, zero))), unflatten(swept, self.swept)
+
+    @property
+    def minor(self) -> int:
+        """The operand whose lines are neighbours in the result."""
+        last = max((axis for axis, size in enumerate(self.dims) if size > 1), default=0)
+        return int(last not in self.free[0])
+
+    @property
+    def write_step(self) -> Step:
+        return Step("step1", math.prod(self.tile) // (self.threads * self.repeats * self.width))
+
+    @cached_property
+    def in_tile(self) -> Index:
+        """The rows and columns of the block's tile that a thread takes through the epilogue."""
+        vector = (self.write_step * self.repeats + self.row) * self.threads + self.thread
+        major, minor = unflatten(simplify(vector * self.width + self.lane), self._stored_dims)
+        return (major, minor) if self.minor else (minor, major)
+
+    @property
+    def _stored_dims(self) -> Dims:
+        return self.tile if self.minor else self.tile[::-1]
+
+    def result_place(self, in_tile: Index) -> Expression:
+        """Where shared memory holds an element of the finished tile."""
+        pitch = self._stored_dims[1] + PADDING
+        return simplify(in_tile[1 - self.minor] * pitch + in_tile[self.minor])
+
+    @property
+    def result_elements(self) -> int:
+        return self._stored_dims[0] * (self._stored_dims[1] + PADDING)
+
+    @property
+    def slot_elements(self) -> int:
+        return sum(self.tile) * self.depth
+
+    def shared_bytes(self, result: ElementType) -> int:
+        """The finished tile takes the place of the operands."""
+        finished = self.result_elements * held_type(result).bits // 8
+        return max(self.slots * sum(self.tile) * LINE_BYTES, ceil_div(finished, 1024) * 1024)
+
+    @cached_property
+    def _written_lines(self) -> list[Expression]:
+        return [first + i for first, i in zip(self.corner[1:], self.in_tile, strict=True)]
+
+    @cached_property
+    def positions(self) -> list[Index]:
+        return [self.index(*self._written_lines)]
+
+    def inside(self, position: Index) -> Guard:
+        return guard(map(within, self._written_lines, self.lines))
+
+
+def held_type(result: ElementType) -> ElementType:
+    """The type in which a finished tile waits for the epilogue."""
+    return result if result.bits == 16 else F32
+
+
+def operand_type(x: Instruction, *, tf32: bool) -> ElementType | None:
+    """The type in which tensor cores can take both operands of `x`, if there is one."""
+    types = {y.array.dtype for y in x.operands}
+    if not all(dtype.is_float and dtype.bits <= 32 for dtype in (*types, x.array.dtype)):
+        return None
+    # Either 16-bit type holds every value of a narrower one.
+    wide = {dtype for dtype in types if dtype.bits > 8} or {BF16}
+    return wide.pop() if wide in ({BF16}, {F16}) else F32 if tf32 else None
+
+
+def free_axes(x: Instruction) -> tuple[Dims, Dims]:
+    left, right = (
+        {
+            axis
+            for axis, v in enumerate(m.dimensions)
+            if v in variables_of([*m.results, *(c.expression for c in m.constraints)])
+        }
+        for m in operand_maps(x)
+    )
+    return tuple(sorted(left - right)), tuple(sorted(right - left))
+
+
+def product_lines(x: Instruction) -> list[int]:
+    return [math.prod(x.array.dims[axis] for axis in axes) for axes in free_axes(x)]
+
+
+def suits_tensor_cores(x: Instruction, device: DeviceDescription, *, tf32: bool) -> bool:
+    if not device.is_gpu or not isinstance(x.op, ops.Contraction):
+        return False
+    return operand_type(x, tf32=tf32) is not None and min(product_lines(x)) >= FEWEST_LINES
+
+
+def viewed(x: Instruction) -> Instruction:
+    """What `x` only rearranges."""
+    return viewed(x.operands[0]) if isinstance(x.op, Rearrangement) else x
+
+
+def dot_plans(
+    x: Instruction, region: Region, width: int, device: DeviceDescription, *, tf32: bool
+) -> list[DotPlan]:
+    """The largest tile that fills the device, and the smaller ones."""
+    dtype, dims, lines = operand_type(x, tf32=tf32), x.array.dims, product_lines(x)
+    assert dtype is not None
+    tall = int(lines[0] < min(lines[1], PANEL))
+    width = math.gcd(width, 8, next(size for size in reversed(dims) if size > 1))
+    along = tuple(_lies_along_sweep(x, side, region) for side in range(2))
+    has_prologue = any(viewed(y) in region.members for y in x.operands)
+
+    def plan(high: int, wide: int) -> DotPlan:
+        high = min(high, max(PANEL, power_of_two(lines[tall])))
+        threads = high // PANEL * WARPGROUP
+        wide = min(wide, max(threads // VECTORS, power_of_two(lines[1 - tall])))
+        plan = DotPlan(
+            dims,
+            free_axes(x),
+            swept_dims(x),
+            (wide, high) if tall else (high, wide),
+            tall,
+            along,
+            dtype,
+            slots=2,
+            threads=threads,
+            repeats=min(high * wide // threads // width, 32 // width, 8),
+            width=width,
+        )
+        # Blocks on one processor hide each other's waits. One that is alone needs more slots, but
+        # they are of no use to a prologue, which waits for its loads at once.
+        fitting = min(device.shared_bytes // ((high + wide) * LINE_BYTES), 8)
+        shared = (
+            min(4, fitting // 2) if plan.blocks > device.processors and fitting >= 6 else fitting
+        )
+        return replace(plan, slots=min(plan.steps, 2 if has_prologue else max(2, shared)))
+
+    plans = dict.fromkeys(itertools.starmap(plan, TILES))
+    fit = [p for p in plans if p.shared_bytes(x.array.dtype) <= device.shared_bytes]
+    filling = (n for n, p in enumerate(fit) if p.blocks * 2 >= device.processors)
+    return fit[next(filling, len(fit) - 1) :]
+
+
+def _lies_along_sweep(x: Instruction, side: int, region: Region) -> bool:
+    """Whether neighbours in the largest input behind an operand are neighbours in the sweep."""
+    index, swept = numbered("d", x.array.dims), numbered("s", swept_dims(x))
+    pending, reached = [reads(x, index, swept).operands[side]], dict[Instruction, Index]()
+    while pending:
+        y, at, _ = pending.pop()
+        if y not in reached and y in region.members and not isinstance(y.op, SWEEPING):
+            pending += reads(y, at).operands
+        reached.setdefault(y, at)
+    y = max(reached, key=lambda y: (y not in region.members, result_shape(y).nbytes))
+    offset = locate(reached[y], result_shape(y).dims)[0]
+
+    def stride(variables: Sequence[Variable]) -> float:
+        fastest = [v for v in variables if v.range.size > 1][-1:]
+        origin = dict.fromkeys(offset.variables, 0)
+        moved = offset.evaluate(origin | dict.fromkeys(fastest, 1)) - offset.evaluate(origin)
+        return abs(moved) or math.inf
+
+    return stride(swept) <= stride([index[axis] for axis in free_axes(x)[side]])
