@@ -212,3 +212,30 @@ def test_a_scatter_counts_every_update_when_all_go_to_one_place(backend, update)
     arguments = [np.zeros(3, "f4"), np.ones(1000, "f4")][: 1 + update.startswith("parameter")]
     got = run(text, *arguments, backend=backend, cost_model=lambda work, device: work.blocks)
     assert_same(got, [np.float32([0, 0, 1000])])
+
+
+@on_compiled_backends
+@pytest.mark.parametrize(
+    "first, test, limit, stride, trips",
+    [
+        (0, "LT", 16, 1, 4),
+        (3, "LE", 1000, 1, 249),
+        (-7, "LT", 50, 3, 4),
+        (5, "LT", 2, 1, 0),
+        (0, "LT", 7, 1, 7),
+    ],
+)
+def test_a_counted_loop_takes_just_its_steps(backend, first, test, limit, stride, trips):
+    state = "s = (s32[], s32[50]) parameter(0) i = s32[] get-tuple-element(s), index=0"
+    callees = f"""
+    test {{ {state} n = s32[] constant({limit}) c = pred[] compare(i, n), direction={test} }}
+    step {{ {state} x = s32[50] get-tuple-element(s), index=1 r = s32[50] reverse(x), dimensions={{0}}
+            b = s32[50] broadcast(i), dimensions={{}} m = s32[50] xor(x, b) y = s32[50] add(r, m)
+            d = s32[] constant({stride}) j = s32[] add(i, d) t = (s32[], s32[50]) tuple(j, y) }}"""
+    text = hlo(
+        f"x = s32[50] parameter(0); i = s32[] constant({first}); t = (s32[], s32[50]) tuple(i, x);"
+        "w = (s32[], s32[50]) while(t), condition=test, body=step",
+        before=callees,
+    )
+    module = check(text, whole(50, dtype=np.int32), backend=backend).module
+    assert [x.op.trip_count for x in module.instructions() if x.op.opcode == "while"] == [trips]

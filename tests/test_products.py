@@ -1,5 +1,8 @@
 """Dots and convolutions on tensor cores. Whole numbers make every order of summing exact."""
 
+from dataclasses import replace
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -12,30 +15,31 @@ from support import HAS_GPU, assert_same, lowered, run, whole
 import xlapy
 from xlapy.device import A100, H100
 from xlapy.hlo.shape import flatten
+from xlapy.passes.fusion.cost_model import estimate
 from xlapy.runtime.backends import Cuda
 
 BF16 = ml_dtypes.bfloat16
 SIZES = st.sampled_from([64, 128, 16, 72, 2, 5, 33, 136, 256, 300])
+KINDS = {"bf16": BF16, "tf32": np.float32, "f32": np.float32, "f64": np.float64, "s8": np.int8}
 TYPES = st.sampled_from([BF16, np.float32, np.float16, ml_dtypes.float8_e4m3fn])
 
 
-def prefer_tensor_cores(work, device):
-    return xlapy.passes.fusion.cost_model.estimate(work, device) / (1 + 9 * bool(work.shared_bytes))
+def prefer_dots(work, device):
+    return estimate(work, device) / (1 + 9 * bool(work.shared_bytes))
 
 
 @pytest.fixture(params=["sim", "sim-sm_80", *["cuda", "cuda-sm_80"] * HAS_GPU], scope="module")
 def check(request):
     """Compares a function with the interpreter. It is planned for a small GPU, for large tiles."""
-    from dataclasses import replace
-
     backend, _, older = request.param.partition("-")
 
-    def compare(function, *arrays, processors=1):
+    def compare(function, *arrays, processors=1, tf32=True, model=prefer_dots):
         device = replace(A100 if older else H100, processors=processors)
         if backend == "cuda" and not older:
             device = replace(Cuda().device(), processors=processors)
-        text = lowered(function, *arrays)
-        options = xlapy.Options(tf32=True, device=device, cost_model=prefer_tensor_cores)
+        with jax.enable_x64():
+            text = lowered(function, *arrays)
+        options = xlapy.Options(tf32=tf32, device=device, cost_model=model)
         executable = xlapy.compile(text, backend, options)
         got = [np.asarray(x) for x in flatten(executable(*arrays))]
         assert_same(got, run(text, *arrays, backend="interpreter"))
@@ -66,18 +70,33 @@ def test_any_layout_size_and_type(check, data):
         x,
         y,
         processors=data.draw(st.sampled_from([1, 8, 132])),
+        tf32=data.draw(st.booleans()),
     )
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.float32], ids=["bf16", "tf32"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("spelling", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
 @pytest.mark.parametrize("m, n", [(136, 264), (16, 128)])
-def test_a_pipeline_that_goes_round_its_ring(check, dtype, spelling, m, n):
-    sizes = {"m": m, "n": n, "k": 392}
+def test_a_pipeline_that_goes_round_its_ring(check, kind, spelling, m, n):
+    sizes = {"m": m, "n": n, "k": 13 * 64 // np.dtype(KINDS[kind]).itemsize}
+    x, y = (whole(*map(sizes.get, axes), dtype=KINDS[kind]) for axes in spelling.split(","))
+    product = partial(jnp.einsum, f"{spelling}->mn", preferred_element_type={"s8": "i4"}.get(kind))
+    (kernel,) = check(lambda x, y: product(x, y), x, y, tf32=kind == "tf32")
+    assert kernel.source.count("copy_async(") >= 2 * (spelling[1] + spelling[4]).count("k")
+    assert ("fma_lanes" if kind in ("f32", "f64") else "start_product") in kernel.source
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32, ml_dtypes.float8_e5m2])
+@pytest.mark.parametrize("spelling", ["mk,kn", "km,kn", "km,nk"])
+def test_awkward_operands_of_a_large_product_are_prepared(check, dtype, spelling):
+    sizes = {"m": 301, "n": 259, "k": 227}
     x, y = (whole(*map(sizes.get, axes), dtype=dtype) for axes in spelling.split(","))
-    (kernel,) = check(lambda x, y: jnp.einsum(f"{spelling}->mn", x, y), x, y)
-    assert kernel.source.count("copy_async(") >= 2 * (spelling[1] == "k") + 2 * (spelling[4] == "k")
-    assert "start_product" in kernel.source
+    product = partial(jnp.einsum, f"{spelling}->mn", preferred_element_type="f4")
+    assert schedules(check(lambda x, y: product(x, y), x, y))[-1] == "dot"
+    large = (jax.ShapeDtypeStruct([16 * n + 1 for n in z.shape], dtype) for z in (x, y))
+    executable = xlapy.compile(lowered(lambda x, y: product(x, y), *large), "sim")
+    assert "copy_async" in executable.kernels[-1].source
+    assert "store(ring" not in executable.kernels[-1].source
 
 
 def test_an_epilogue_with_two_outputs_and_a_transpose_is_in_the_kernel(check):

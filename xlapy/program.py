@@ -105,6 +105,7 @@ class WhileThunk:
     condition: SequentialThunk
     predicate: Slice
     body: SequentialThunk
+    trip_count: int | None = None  # Where it is known, a runner may skip tests that must hold.
 
     def prepare(self) -> Iterator[Kernel]:
         yield from self.condition.prepare()

@@ -1,4 +1,4 @@
-"""The schedule of a product on tensor cores: a pipeline, and then an epilogue.
+"""The schedule of a product: a pipeline, and then an epilogue.
 
     stage the first steps
     for each step:  wait for its operands; start its product; stage a later step meanwhile
@@ -19,11 +19,11 @@ from contextlib import contextmanager
 
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.writer import Scope
-from xlapy.indexing import Expression, simplify
-from xlapy.indexing.expression import add_terms
+from xlapy.indexing import simplify
+from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, Staged
-from xlapy.passes.fusion.dot_plan import PANEL, SIDES, VECTORS, WARPGROUP, DotPlan, held_type
-from xlapy.passes.fusion.reads import Lane, locate, split_lanes
+from xlapy.passes.fusion.dot_plan import PANEL, SIDES, VECTORS, WARPGROUP, DotPlan
+from xlapy.passes.fusion.reads import Lane, Step, locate, split_lanes
 
 
 class DotSchedule:
@@ -31,12 +31,7 @@ class DotSchedule:
         self.emitter, self.plan, self.staged = emitter, plan, accesses.staged
         self.code, self.top, self.addressing = emitter.code, emitter.code.top, emitter.addressing
         ((self.product,),) = accesses.stages
-        self.fragment = (
-            Lane("group", plan.tile[1 - plan.tall] // 8, 2),
-            Lane("half", 2, 1),
-            Lane("pair", 2, 0),
-        )
-        size = plan.shared_bytes(self.product.array.dtype) * 8 // plan.dtype.bits
+        size = plan.shared_bytes * 8 // plan.dtype.bits
         self.ring = self.code.let(self.top, "ring", f"shared_array({plan.dtype}, {size})")
 
     def _slot(self, scope: Scope, step: str) -> str:
@@ -92,13 +87,28 @@ class DotSchedule:
 
     def _start_product(self, body: Scope, totals: str) -> None:
         plan, slot = self.plan, self._slot(body, f"{self.plan.step.name} - {self.plan.ahead}")
+        if not plan.on_tensor_cores:
+            return self._multiply_add(body, totals, slot)
         tall, wide = plan.tall, 1 - plan.tall
         panel = simplify(plan.thread // WARPGROUP * PANEL * plan.depth + self._first(tall))
         starts = self.addressing.named(panel, "panel"), str(self._first(wide))
         arguments = [totals, self.ring, *(f"{slot} + s32({start})" for start in starts)]
         for name, side in ("tall", tall), ("wide", wide):
             arguments += [f"{name}_transposed=True"] * plan.stagings[side].is_transposed
-        body.add(f"{totals} = start_product({', '.join(arguments)})")
+        return body.add(f"{totals} = start_product({', '.join(arguments)})")
+
+    def _multiply_add(self, body: Scope, totals: str, slot: str) -> None:
+        """A thread loads a vector of the sweep from each of its lines, and uses it many times."""
+        plan, spell, tiles = self.plan, self.addressing.spell, []
+        term, vector = Lane("term", plan.depth // VECTORS, 0), Step("step2", VECTORS, plan.step)
+        with self.code.loop(vector, body) as inner:
+            for side, line in zip((plan.tall, 1 - plan.tall), plan.fragment, strict=True):
+                place = line * plan.depth + vector * term.range.size + term + self._first(side)
+                start, lanes, _ = split_lanes(simplify(place))
+                where = f"{slot} + swizzle({self.ring}, {spell(start)}), {spell(lanes)}"
+                text = f"load({self.ring}, {where}, aligned={term.range.size})"
+                tiles.append(self.code.let(inner, SIDES[side], text))
+            inner.add(f"{totals} = fma_lanes({', '.join(tiles)}, {totals})")
 
     def multiply(self) -> str:
         """Runs the pipeline, and returns the name of the totals."""
@@ -107,8 +117,9 @@ class DotSchedule:
             self._stage(body)
             body.add("commit_copies()")
         top.comment(f"Multiply one step while staging the one that is {plan.ahead} further on.")
-        lanes = " + ".join(map(self.addressing.spell, self.fragment))
-        totals = code.let(top, "totals", f"broadcast(f32(0), {lanes})")
+        lanes = add_terms((v, 1) for v in variables_of(plan.fragment) if isinstance(v, Lane))
+        zeros = f"broadcast({plan.total_type}(0), {self.addressing.spell(lanes)})"
+        totals = code.let(top, "totals", zeros)
         body = Scope(f"for {step.name} in range({plan.ahead}, {plan.ahead + plan.steps}):")
         body.add(f"wait_for_copies({plan.ahead - 1})")
         body.add("cuda.syncthreads()")
@@ -117,7 +128,8 @@ class DotSchedule:
             with code.block(f"if {step.name} < {plan.steps}:", step, body) as later:
                 self._stage(later)
         body.add("commit_copies()")
-        body.add(f"{totals} = wait_for_products({totals}, {plan.unfinished})")
+        if plan.on_tensor_cores:
+            body.add(f"{totals} = wait_for_products({totals}, {plan.unfinished})")
         top.lines.append(body)
         if plan.unfinished:
             top.add(f"{totals} = wait_for_products({totals}, 0)")
@@ -127,12 +139,8 @@ class DotSchedule:
     def epilogue(self, totals: str) -> Iterator[Scope]:
         """A loop in which the product's value is known at the plan's position."""
         plan, code, top, access = self.plan, self.code, self.top, self.addressing.access
-        (group, half, pair), thread, x = self.fragment, plan.thread, self.product
-        lines: list[Expression] = [
-            thread // 32 * 16 + half * 8 + thread % 32 // 4,
-            group * 8 + thread % 4 * 2 + pair,
-        ]
-        held, own = held_type(x.array.dtype), (lines[plan.tall], lines[1 - plan.tall])
+        x, held = self.product, plan.held_type
+        own = plan.fragment[plan.tall], plan.fragment[1 - plan.tall]
         top.comment(f"Regroup the {math.prod(plan.tile)} totals, so that a thread has neighbours.")
         tile = code.let(top, "finished", f"recycle({self.ring}, {held})")
         top.add(access("store", tile, plan.result_place(own), (), f"{held}({totals})"))

@@ -98,9 +98,12 @@ class _ThunkEmitter:
 
     def thunks(self, step: Step) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk]:
         match step:
-            case Loop(condition, predicate, body):
+            case Loop(condition, predicate, body, trip_count):
                 yield WhileThunk(
-                    self.sequence(condition), self.slices[predicate.home], self.sequence(body)
+                    self.sequence(condition),
+                    self.slices[predicate.home],
+                    self.sequence(body),
+                    trip_count,
                 )
             case Branch(index, branches):
                 yield ConditionalThunk(self.slices[index.home], tuple(map(self.sequence, branches)))

@@ -28,7 +28,7 @@ from xlapy.indexing import Expression, Variable
 from xlapy.passes.fusion.reads import Step, innermost_step
 
 _OWN_WORDS = "cuda block thread task first last row lane warp level"
-_OWN_WORDS += " lhs_row lhs_lane rhs_row rhs_lane group half pair"
+_OWN_WORDS += " lhs_row lhs_lane rhs_row rhs_lane group half pair down along term"
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(language), *_OWN_WORDS.split()])
 
 

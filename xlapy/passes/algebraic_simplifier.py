@@ -203,6 +203,17 @@ def remove_neutral_operand(x: Instruction) -> Instruction | None:
     return None
 
 
+@rule("x = s8[] parameter(0); c = s8[] constant(99); y = s8[] add(x, c); z = s8[] add(y, c)")
+def merge_integer_offsets(x: Instruction) -> Instruction | None:
+    """`(x + 1) + 2` is `x + 3`, even if it wraps round."""
+    match x:
+        case Instruction(Elementwise("add"), [Instruction(Elementwise("add"), [y, a]), b]):
+            is_constant = all(builder.constant_value(z) is not None for z in (a, b))
+            if is_constant and x.array.dtype.is_integer and not x.array.rank:
+                return builder.apply("add", y, builder.apply("add", a, b))
+    return None
+
+
 @rule("x = f32[] parameter(0); c = f32[] constant(8); y = f32[] divide(x, c)")
 def divide_by_power_of_two(x: Instruction) -> Instruction | None:
     """Its reciprocal is exact, so multiplying rounds the same."""

@@ -67,6 +67,7 @@ class Loop:
     condition: list[Step]
     predicate: Buffer
     body: list[Step]
+    trip_count: int | None
 
 
 @dataclass
@@ -198,12 +199,11 @@ class _Assigner:
                 self._fresh(value, time)
         results = [self._buffer(value) for value in flow.values[x]]
         match x.op:
-            case ops.While(condition, body):
+            case ops.While(condition, body, trip_count):
                 predicate = Buffer(Shape(PRED, ()).nbytes)
                 test = assign_buffers(condition, results, [predicate], self.shared)
-                self.steps.append(
-                    Loop(test, predicate, assign_buffers(body, results, results, self.shared))
-                )
+                turn = assign_buffers(body, results, results, self.shared)
+                self.steps.append(Loop(test, predicate, turn, trip_count))
             case ops.Conditional(branches):
                 arguments = ([self._buffer(v) for v in flow.values[y]] for y in x.operands[1:])
                 pairs = zip(branches, arguments, strict=True)

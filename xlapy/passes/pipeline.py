@@ -25,8 +25,10 @@ from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
 from xlapy.passes.pack_dots import pack_dot
+from xlapy.passes.prepare_operands import prepare_operands
 from xlapy.passes.rewrite import rewrite
 from xlapy.passes.split_reductions import split_reduction
+from xlapy.passes.unroll_loops import annotate_trip_counts, unroll_loops
 from xlapy.passes.zero_sized import remove_empty_work
 
 MAX_ROUNDS = 8
@@ -68,13 +70,16 @@ class Pipeline:
             "constant_folding": fold_constants,
             "cse": eliminate_common_subexpressions,
         }
-        split = partial(split_reduction, device=planner.device, tf32=planner.options.tf32)
+        split = partial(split_reduction, device=planner.device)
+        prepare = partial(prepare_operands, device=planner.device)
         pack = partial(pack_dot, device=planner.device)
         self.passes = [
             Pass("inline_calls", inline_calls, optional=False),
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
+            Pass("unroll_loops", _everywhere(unroll_loops)),
+            Pass("prepare_operands", _in_kernels(partial(rewrite, matches=[prepare]))),
             Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
             *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=[pack])))]
             * (not planner.device.is_gpu),
@@ -82,6 +87,7 @@ class Pipeline:
             Pass(
                 "canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False
             ),
+            Pass("annotate_trip_counts", _everywhere(annotate_trip_counts), optional=False),
             Pass("dce", _everywhere(eliminate_dead_code), optional=False),
             Pass("contract_multiply_add", _in_kernels(contract_multiply_add)),
             Pass("priority_fusion", self.fuse, optional=False),

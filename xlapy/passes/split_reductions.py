@@ -18,14 +18,14 @@ from xlapy.hlo.ops.base import others
 from xlapy.hlo.ops.reduction import halves, identity_element, scan_windows, simple_combiner
 from xlapy.hlo.ops.window import WindowAxis
 from xlapy.passes.fusion.accesses import geometry
-from xlapy.passes.fusion.dot_plan import PANEL, product_lines, suits_tensor_cores, viewed
+from xlapy.passes.fusion.dot_plan import PANEL, product_lines, suits_dot_schedule, viewed
 from xlapy.passes.fusion.plans import ceil_div
 from xlapy.passes.fusion.reads import as_scan
 
 CACHED_LENGTH = 512
 
 
-def split_reduction(x: Instruction, device: DeviceDescription, tf32: bool) -> Instruction | None:
+def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | None:
     if isinstance(x.op, ops.Reduce) and x.op.axes:
         dims = x.operands[0].array.dims
         axis = max(sorted(x.op.axes), key=dims.__getitem__)
@@ -37,8 +37,8 @@ def split_reduction(x: Instruction, device: DeviceDescription, tf32: bool) -> In
         kept_minor = math.prod(rhs.dims[x.op.rhs_contracting[0] + 1 :])
         length = lhs.dims[x.op.lhs_contracting[0]]
         parts = _parts(x, length, kept_minor, device) if device.is_gpu else 1
-        if suits_tensor_cores(x, device, tf32=tf32):
-            parts = _tensor_core_parts(x, length, device)
+        if suits_dot_schedule(x, device):
+            parts = _tiled_parts(x, length, device)
         # A CPU wants a part of both operands to stay in its cache, if the partial sums are few.
         if (
             not device.is_gpu
@@ -64,7 +64,7 @@ def _parts(x: Instruction, size: int, kept_minor: int, device: DeviceDescription
     return _equal_parts(size, min(size // 8, ceil_div(wanted, blocks), per_block >> 13))
 
 
-def _tensor_core_parts(x: Instruction, length: int, device: DeviceDescription) -> int:
+def _tiled_parts(x: Instruction, length: int, device: DeviceDescription) -> int:
     lines = product_lines(x)
     tiles = x.array.size // math.prod(lines) * math.prod(ceil_div(n, PANEL) for n in lines)
     # Copies run ahead by themselves, but it takes other blocks to hide the loads of a prologue.

@@ -24,9 +24,13 @@ def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
 
 
-def _spelling(dtype: ElementType) -> tuple[str, int]:
-    """A type's name in PTX, and how many of it a slice holds."""
-    return "tf32" if dtype is F32 else dtype.name, 256 // dtype.bits
+def _spelling(dtype: ElementType) -> tuple[str, str, int]:
+    """The names in PTX of an operand's type and of its totals', and how many a slice holds."""
+    return (
+        "tf32" if dtype is F32 else dtype.name,
+        "f32" if dtype.is_float else "s32",
+        256 // dtype.bits,
+    )
 
 
 class TensorCoreMachine(CudaMachine):
@@ -49,9 +53,13 @@ class TensorCoreMachine(CudaMachine):
 
     def _accumulate(self, text: str, totals: list[Any], letter: str, *inputs: Any) -> list[Any]:
         """Runs PTX that updates its first operands in place. `inputs` are numbered after them."""
-        count = len(totals)
-        constraints = ["=f"] * count + [letter] * len(inputs) + [*map(str, range(count))]
-        result = ir.LiteralStructType([FLOAT] * count)
+        count, kind = len(totals), totals[0].type
+        constraints = (
+            ["=f" if kind == FLOAT else "=r"] * count
+            + [letter] * len(inputs)
+            + [*map(str, range(count))]
+        )
+        result = ir.LiteralStructType([kind] * count)
         updated = self.asm(
             text, ",".join([*constraints, "~{memory}"]), result, *inputs, *totals, pure=False
         )
@@ -100,11 +108,13 @@ class TensorCoreMachine(CudaMachine):
         return [builder.add(first, I64(layout + (n * advance >> 4))) for n in range(SLICES)]
 
     def _wgmma(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
-        (name, depth), count = _spelling(tall.buffer.dtype), len(totals)
-        transposes = f", {tall.is_transposed:d}, {wide.is_transposed:d}" * (name != "tf32")
+        dtype, count = tall.buffer.dtype, len(totals)
+        name, total, depth = _spelling(dtype)
+        flags = ", 1, 1" * dtype.is_float  # The signs of the operands.
+        flags += f", {tall.is_transposed:d}, {wide.is_transposed:d}" * (dtype.bits == 16)
         products = " ".join(
-            f"wgmma.mma_async.sync.aligned.m64n{wide.rows}k{depth}.f32.{name}.{name}"
-            f" {_registers(0, count)}, ${count + n}, ${count + SLICES + n}, p, 1, 1{transposes};"
+            f"wgmma.mma_async.sync.aligned.m64n{wide.rows}k{depth}.{total}.{name}.{name}"
+            f" {_registers(0, count)}, ${count + n}, ${count + SLICES + n}, p{flags};"
             for n in range(SLICES)
         )
         text = (
@@ -132,10 +142,10 @@ class TensorCoreMachine(CudaMachine):
         return [self.builder.extract_value(loaded, number) for number in range(4)]
 
     def _mma(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
-        name, depth = _spelling(tall.buffer.dtype)
+        name, total, depth = _spelling(tall.buffer.dtype)
         thread = Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
         text = (
-            f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{name}.{name}.f32"
+            f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{name}.{name}.{total}"
             f" {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
         )
         for part in range(SLICES):

@@ -13,6 +13,7 @@ are a tile of shape (n / 8, 2, 2), whose element (group, half, pair) is at
 
 import numpy as np
 
+from xlapy.codegen.language.arithmetic import fma
 from xlapy.codegen.language.conversion import Type
 from xlapy.codegen.language.memory import Lanes
 from xlapy.codegen.language.tile import (
@@ -24,12 +25,15 @@ from xlapy.codegen.language.tile import (
     Value,
     as_tile,
     machine,
+    permute,
+    positions,
 )
 from xlapy.hlo.element_type import PRED, S32
 
 __all__ = [
     "commit_copies",
     "copy_async",
+    "fma_lanes",
     "recycle",
     "start_product",
     "swizzle",
@@ -89,6 +93,14 @@ def start_product(
 def wait_for_products(totals: Tile, unfinished: int) -> Tile:
     """Waits for all but some newest products. The totals can be read only if that is none."""
     return Tile(totals.dtype, totals.shape, machine().wait_for_products(totals, unfinished))
+
+
+def fma_lanes(a: Tile, b: Tile, totals: Tile) -> Tile:
+    """Adds the products along the last axis to the totals, one by one and without tensor cores."""
+    for lane in range(a.shape[-1]):
+        x, y = (permute(z, positions(z.shape)[..., lane : lane + 1]) for z in (a, b))
+        totals = fma(x, y, totals)
+    return totals
 
 
 def recycle(shared: Buffer, element: Type) -> Buffer:

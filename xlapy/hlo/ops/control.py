@@ -89,6 +89,7 @@ class Fusion(Call, opcode="fusion"):
 class While(Structural, opcode="while"):
     condition: Computation = attribute("condition", COMPUTATION)
     body: Computation = attribute("body", COMPUTATION)
+    trip_count: int | None = field(default=None, compare=False)  # Left here by a pass.
 
     def infer(self, state: AnyShape) -> AnyShape:
         require_signature(self.condition, [state], Shape(PRED, ()))

@@ -173,7 +173,7 @@ def _staged(x: Instruction, side: int, region: Region, plan: DotPlan) -> Staged:
     if y in region.members or y.array.dtype is not plan.dtype:
         return Staged(read, None)
     offset, inside = locate(index, y.array.dims)
-    where = guard([*read.where, *inside, within(staging.line, plan.lines[side])])
+    where = guard([*read.where, *inside])
     (lane,) = (atom for atom, factor in staging.place.terms if factor == 1)
     rest, vector = offset - lane, lane.range.size
     is_whole = all(n % vector == 0 for n in (rest.constant, *(k for _, k in rest.terms)))
@@ -242,27 +242,29 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     if isinstance(plan, TeamPlan):
         return [_team_write(x, plan, sweep, stages) for x in region.outputs]
     assert isinstance(plan, ParallelPlan)
-    if any(x.array.size != math.prod(plan.dims) for x in region.outputs):
-        raise NoPlanError("its outputs differ in size")
     known = _downstream(region, plan) if isinstance(plan, DotPlan) else {}
+    if any(x not in known and x.array.size != math.prod(plan.dims) for x in region.outputs):
+        raise NoPlanError("its outputs differ in size")
     return [
-        _write(
-            x, known.get(x) or reshaped(position, plan.dims, x.array.dims), plan.inside(position)
-        )
+        _write(x, *known.get(x, (reshaped(at, plan.dims, x.array.dims), plan.inside(at))))
         for x in region.outputs
-        for position in plan.positions
+        for at in plan.positions
     ]
 
 
-def _downstream(region: Region, plan: DotPlan) -> dict[Instruction, Index]:
-    """Where a thread's elements of the product end up, if the epilogue moves them."""
-    known = {x: plan.positions[0] for x in [last_product(region)] if x}
+def _downstream(region: Region, plan: DotPlan) -> dict[Instruction, tuple[Index, Guard]]:
+    """Where a thread's elements of the product end up, if the epilogue moves or crops them."""
+    (position,) = plan.positions
+    known = {x: (position, plan.inside(position)) for x in [last_product(region)] if x}
     for x in region.ordered:
         if y := next((y for y in x.operands if y in known), None):
+            index, where = known[y]
             if isinstance(x.op, ops.Transpose):
-                known[x] = tuple(known[y][axis] for axis in x.op.permutation)
-            elif isinstance(x.op, ops.Pointwise | ops.Reshape):
-                known[x] = reshaped(known[y], y.array.dims, x.array.dims)
+                known[x] = tuple(index[axis] for axis in x.op.permutation), where
+            elif isinstance(x.op, ops.Slice) and reads(x, index).operands[0].index == index:
+                known[x] = index, guard([*where, *locate(index, x.array.dims)[1]])
+            elif isinstance(x.op, ops.Pointwise | ops.Reshape) and x.array.size == y.array.size:
+                known[x] = reshaped(index, y.array.dims, x.array.dims), where
     return known
 
 

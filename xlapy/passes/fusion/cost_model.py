@@ -56,7 +56,7 @@ def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
 def estimate(work: KernelWork, device: DeviceDescription) -> float:
     times = bounds(work, device).values()
     fixed = work.launches * device.launch_cost
-    if work.tensor_products:
+    if work.shared_bytes:
         # A pipeline fills and drains in each block, which only the blocks beside it can hide.
         blocks = ceil_div(work.blocks, device.processors)
         fixed += (

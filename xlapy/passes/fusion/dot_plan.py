@@ -1,4 +1,4 @@
-"""The plan of a product on tensor cores.
+"""The plan of a product whose operands pass through shared memory, mostly to tensor cores.
 
 To the hardware every dot and convolution is a batch of matrix products. The indexing maps say
 which: a result axis that only the left operand depends on numbers the rows, one that only the right
@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
-from xlapy.hlo.element_type import BF16, F16, F32, ElementType
+from xlapy.hlo.element_type import BF16, F32, F64, S8, S32, U8, ElementType
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
 from xlapy.hlo.ops.movement import Rearrangement
@@ -74,7 +74,9 @@ class DotPlan(ParallelPlan):
     tile: Dims
     tall: int  # The operand that is cut into panels, one a warpgroup.
     along_sweep: tuple[bool, ...]  # Whether lanes lie along the sweep, or across the lines.
-    dtype: ElementType  # That the tensor cores read.
+    dtype: ElementType  # That is multiplied.
+    result_type: ElementType
+    on_tensor_cores: bool  # Or by FMA, which is all that keeps the accuracy of f32 and f64.
     slots: int  # How many steps shared memory holds.
 
     schedule = "dot"
@@ -131,7 +133,7 @@ class DotPlan(ParallelPlan):
     @property
     def unfinished(self) -> int:
         """How many steps' products may still be running when the next one starts."""
-        return int(self.slots > 3)
+        return int(self.slots > 3 and self.on_tensor_cores)
 
     @property
     def ahead(self) -> int:
@@ -200,9 +202,30 @@ class DotPlan(ParallelPlan):
     def slot_elements(self) -> int:
         return sum(self.tile) * self.depth
 
-    def shared_bytes(self, result: ElementType) -> int:
+    @property
+    def total_type(self) -> ElementType:
+        return self.dtype.compute_type if self.dtype.is_float else S32
+
+    @property
+    def held_type(self) -> ElementType:
+        """The type in which a finished tile waits for the epilogue."""
+        return self.result_type if self.result_type.bits == 16 else self.total_type
+
+    @cached_property
+    def fragment(self) -> Index:
+        """The lines of the tall and of the wide operand whose totals a thread holds."""
+        thread, wide = self.thread, self.tile[1 - self.tall]
+        if self.on_tensor_cores:
+            row = thread // 32 * 16 + Lane("half", 2, 1) * 8 + thread % 32 // 4
+            return row, Lane("group", wide // 8, 2) * 8 + thread % 4 * 2 + Lane("pair", 2, 0)
+        # Neighbouring threads take neighbouring lines, which the swizzle puts in different banks.
+        row = Lane("down", 8, 2) * (self.threads // 16) + thread // 16
+        return row, simplify(Lane("along", wide // 16, 1) * 16 + thread % 16)
+
+    @property
+    def shared_bytes(self) -> int:
         """The finished tile takes the place of the operands."""
-        finished = self.result_elements * held_type(result).bits // 8
+        finished = self.result_elements * self.held_type.bits // 8
         return max(self.slots * sum(self.tile) * LINE_BYTES, ceil_div(finished, 1024) * 1024)
 
     @cached_property
@@ -217,19 +240,20 @@ class DotPlan(ParallelPlan):
         return guard(map(within, self._written_lines, self.lines))
 
 
-def held_type(result: ElementType) -> ElementType:
-    """The type in which a finished tile waits for the epilogue."""
-    return result if result.bits == 16 else F32
-
-
-def operand_type(x: Instruction, *, tf32: bool) -> ElementType | None:
-    """The type in which tensor cores can take both operands of `x`, if there is one."""
-    types = {y.array.dtype for y in x.operands}
-    if not all(dtype.is_float and dtype.bits <= 32 for dtype in (*types, x.array.dtype)):
-        return None
-    # Either 16-bit type holds every value of a narrower one.
-    wide = {dtype for dtype in types if dtype.bits > 8} or {BF16}
-    return wide.pop() if wide in ({BF16}, {F16}) else F32 if tf32 else None
+def operand_type(x: Instruction) -> ElementType | None:
+    """The type in which both operands of `x` are multiplied, if the dot schedule has one."""
+    types, result = {y.array.dtype for y in x.operands}, x.array.dtype
+    if all(dtype.is_float for dtype in (*types, result)):
+        if F64 in (*types, result):
+            return F64
+        # Either 16-bit type holds every value of a narrower one. Tensor cores could take fp8 as
+        # it is, but would then sum with fewer bits than f32 has.
+        wide = {dtype for dtype in types if dtype.bits > 8} or {BF16}
+        return wide.pop() if len(wide) == 1 else F32
+    if all(dtype.is_integer for dtype in (*types, result)) and result.bits <= 32:
+        wide = {dtype.compute_type for dtype in types}
+        return wide.pop() if wide in ({S8}, {U8}) else None
+    return None
 
 
 def free_axes(x: Instruction) -> tuple[Dims, Dims]:
@@ -248,10 +272,10 @@ def product_lines(x: Instruction) -> list[int]:
     return [math.prod(x.array.dims[axis] for axis in axes) for axes in free_axes(x)]
 
 
-def suits_tensor_cores(x: Instruction, device: DeviceDescription, *, tf32: bool) -> bool:
+def suits_dot_schedule(x: Instruction, device: DeviceDescription) -> bool:
     if not device.is_gpu or not isinstance(x.op, ops.Contraction):
         return False
-    return operand_type(x, tf32=tf32) is not None and min(product_lines(x)) >= FEWEST_LINES
+    return operand_type(x) is not None and min(product_lines(x)) >= FEWEST_LINES
 
 
 def viewed(x: Instruction) -> Instruction:
@@ -263,12 +287,17 @@ def dot_plans(
     x: Instruction, region: Region, width: int, device: DeviceDescription, *, tf32: bool
 ) -> list[DotPlan]:
     """The largest tile that fills the device, and the smaller ones."""
-    dtype, dims, lines = operand_type(x, tf32=tf32), x.array.dims, product_lines(x)
+    dtype, dims, lines = operand_type(x), x.array.dims, product_lines(x)
     assert dtype is not None
     tall = int(lines[0] < min(lines[1], PANEL))
-    width = math.gcd(width, 8, next(size for size in reversed(dims) if size > 1))
+    rows = [[n for n in y.array.dims if n > 1][-1:] for y in (x, *region.outputs)]
+    width = math.gcd(width, 8, *itertools.chain(*rows))
     along = tuple(_lies_along_sweep(x, side, region) for side in range(2))
-    has_prologue = any(viewed(y) in region.members for y in x.operands)
+    on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32)
+    has_prologue = any(
+        viewed(y) in region.members or y.array.dtype is not dtype or not (way or dtype.bits == 16)
+        for y, way in zip(x.operands, along, strict=True)
+    )
 
     def plan(high: int, wide: int) -> DotPlan:
         high = min(high, max(PANEL, power_of_two(lines[tall])))
@@ -282,6 +311,8 @@ def dot_plans(
             tall,
             along,
             dtype,
+            x.array.dtype,
+            on_tensor_cores,
             slots=2,
             threads=threads,
             repeats=min(high * wide // threads // width, 32 // width, 8),
@@ -295,8 +326,8 @@ def dot_plans(
         )
         return replace(plan, slots=min(plan.steps, 2 if has_prologue else max(2, shared)))
 
-    plans = dict.fromkeys(itertools.starmap(plan, TILES))
-    fit = [p for p in plans if p.shared_bytes(x.array.dtype) <= device.shared_bytes]
+    plans = dict.fromkeys(itertools.starmap(plan, TILES[not on_tensor_cores :]))
+    fit = [p for p in plans if p.shared_bytes <= device.shared_bytes]
     filling = (n for n, p in enumerate(fit) if p.blocks * 2 >= device.processors)
     return fit[next(filling, len(fit) - 1) :]
 

@@ -26,7 +26,7 @@ from xlapy.passes.fusion.accesses import (
     trace_accesses,
     updater,
 )
-from xlapy.passes.fusion.dot_plan import PANEL, dot_plans, product_lines, suits_tensor_cores
+from xlapy.passes.fusion.dot_plan import PANEL, dot_plans, product_lines, suits_dot_schedule
 from xlapy.passes.fusion.plans import (
     ColumnPlan,
     LoopPlan,
@@ -119,9 +119,8 @@ class Planner:
         if x := updater(region):
             yield from self.update_plans(x, width)
             return
-        x, tf32 = last_product(region), self.options.tf32
-        if x and suits_tensor_cores(x, self.device, tf32=tf32):
-            yield from dot_plans(x, region, width, self.device, tf32=tf32)
+        if (x := last_product(region)) and suits_dot_schedule(x, self.device):
+            yield from dot_plans(x, region, width, self.device, tf32=self.options.tf32)
             if min(*product_lines(x), geometry(x)[1]) >= PANEL:
                 return  # Nothing else comes near, so it is not worth pricing.
         sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]

@@ -23,7 +23,7 @@ from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
-from xlapy.passes.fusion.dot_plan import DotPlan
+from xlapy.passes.fusion.dot_plan import VECTORS, DotPlan
 from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
@@ -37,6 +37,7 @@ from xlapy.passes.fusion.reads import (
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
+SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
 
@@ -218,23 +219,26 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         l2_bytes=l2_bytes,
         cache_lines=cache_lines,
     )
-    return _with_tensor_cores(work, accesses, plan) if isinstance(plan, DotPlan) else work
+    return _with_pipeline(work, accesses, plan) if isinstance(plan, DotPlan) else work
 
 
-def _with_tensor_cores(work: KernelWork, accesses: Accesses, plan: DotPlan) -> KernelWork:
+def _with_pipeline(work: KernelWork, accesses: Accesses, plan: DotPlan) -> KernelWork:
     tall, wide = plan.tile[plan.tall], plan.tile[1 - plan.tall]
     # A copy is waited for some steps after it began, but a prologue waits for its loads at once.
     computed = [
         n for n, staged in zip(plan.tile, accesses.staged, strict=True) if not staged.source
     ]
     waits = plan.steps * (1.5 if computed else 1 / plan.ahead)
-    return replace(
+    totals = tall * wide // plan.threads * plan.total_type.bits // 32
+    work = replace(
         work,
-        registers=min(255, 48 + (tall * wide + 64 * sum(computed)) // plan.threads),
+        registers=min(255, 48 + totals + 64 * sum(computed) // plan.threads),
         round_trips=work.round_trips + waits + plan.write_step.trips / LOADS_IN_FLIGHT,
         barriers=plan.steps // 2 + 2,
         l2_bytes=work.l2_bytes / 2,  # Blocks in step with each other share the answer to a request.
-        shared_bytes=plan.shared_bytes(accesses.stages[0][0].array.dtype),
-        # A narrow product is bound by its reading of the tall operand.
-        tensor_products=plan.steps * tall * max(wide, 32 + wide // 2) * 64,
+        shared_bytes=plan.shared_bytes,
     )
+    if plan.on_tensor_cores:  # A narrow product is bound by its reading of the tall operand.
+        return replace(work, tensor_products=plan.steps * tall * max(wide, 32 + wide // 2) * 64)
+    loads = (8 + wide // 16) * VECTORS * SHARED_LOAD_COST
+    return replace(work, flops=work.flops + plan.steps * (totals * plan.depth + loads))

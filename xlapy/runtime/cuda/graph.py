@@ -31,6 +31,8 @@ from xlapy.runtime.array import Block
 from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
 from xlapy.runtime.executable import Runner
 
+KERNELS_A_TURN = 128
+
 _launch, _update, _set_context = (
     cu.cuGraphLaunch,
     cu.cuGraphExecKernelNodeSetParams,
@@ -103,6 +105,14 @@ class CudaRunner(Runner):
         self.last = [node.handle]
 
     def loop(self, thunk: WhileThunk) -> None:
+        # A turn of a conditional node costs as much as four kernels, so it holds several bodies.
+        bodies, trips = 1, thunk.trip_count
+        if trips is not None and not thunk.body.has_control_flow:
+            bodies = max(1, KERNELS_A_TURN // max(1, len(thunk.body.thunks)))
+            for _ in range(trips % bodies):
+                thunk.body.initialize(self)
+            if trips < bodies:
+                return
         handle = check(cu.cuGraphConditionalHandleCreate(self.graph, self.context, 0, 0))
 
         def test() -> None:
@@ -111,7 +121,8 @@ class CudaRunner(Runner):
 
         test()
         for _ in self._bodies(handle, "WHILE", 1):
-            thunk.body.initialize(self)
+            for _ in range(bodies):
+                thunk.body.initialize(self)
             test()
 
     def branch(self, thunk: ConditionalThunk) -> None:

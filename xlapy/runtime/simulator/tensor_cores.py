@@ -68,6 +68,7 @@ class TensorCoreLockstep(Lockstep):
             values = (values.view(np.uint32) & TF32_BITS).view(np.float32)
         if matrix.is_transposed:
             values = values.reshape(groups, -1, 64, 64).swapaxes(2, 3)
+        # Within one step, f32 also holds any sum of products of bytes exactly.
         return values.reshape(groups, matrix.rows, -1).astype(np.float32)
 
     def start_product(self, totals: Tile, tall: Matrix, wide: Matrix) -> Any:
@@ -77,7 +78,8 @@ class TensorCoreLockstep(Lockstep):
         self.products.append([self._address(tall), self._address(wide)])
         a, b = map(self._read, (tall, wide), self.products[-1])
         # The axes are: warp, half, thread // 4, group, thread % 4 and pair.
-        product = (a @ b.swapaxes(1, 2)).reshape(-1, 2, 8, wide.rows // 8, 4, 2)
+        product = (a @ b.swapaxes(1, 2)).astype(totals.dtype.numpy)
+        product = product.reshape(-1, 2, 8, wide.rows // 8, 4, 2)
         return totals.data + product.transpose(3, 1, 5, 0, 2, 4).reshape(*totals.shape, -1)
 
     def wait_for_products(self, totals: Tile, unfinished: int) -> Any:
