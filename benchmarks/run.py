@@ -27,9 +27,11 @@ import contenders
 import jax
 import numpy as np
 from operations import OPERATIONS
+from products import PRODUCTS
 from workloads import WORKLOADS, Size, Workload
 
-EVERYTHING = WORKLOADS | OPERATIONS
+SUITES = {"workloads": WORKLOADS, "operations": OPERATIONS, "products": PRODUCTS}
+EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS
 TORCH_MODES = "default", "reduce-overhead"
 SLOW_TO_COMPILE = "adam", "gpt2_decode", "gpt2_block_train", "lstm_scan", "heat_loop"
 
@@ -38,7 +40,9 @@ Row = dict[str, Any]
 
 def tolerance(workload: Workload, inputs: Any, size: Size) -> float:
     """Compilers round bf16 and TF32 at different places, and a deep program compounds that."""
-    is_rough = any(x.dtype.name == "bfloat16" for x in jax.tree.leaves(inputs))
+    is_rough = any(
+        "float" in x.dtype.name and x.dtype.itemsize < 4 for x in jax.tree.leaves(inputs)
+    )
     if is_rough or (size == "gpu" and workload.unit == "tf32"):
         return 2e-2 if workload.group == "program" else 1e-2
     return 1e-4
@@ -135,14 +139,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", choices=("gpu", "cpu"), default="gpu")
     parser.add_argument("--peers", nargs="+", choices=("xla", "torch"), default=["xla", "torch"])
-    parser.add_argument(
-        "--only", nargs="+", choices=EVERYTHING, default=list(WORKLOADS), metavar="WORKLOAD"
-    )
-    parser.add_argument("--operations", action="store_true", help="time single operations instead")
+    parser.add_argument("--suite", choices=SUITES, default="workloads")
+    parser.add_argument("--only", nargs="+", choices=EVERYTHING, metavar="WORKLOAD")
     parser.add_argument("--workers", type=int, default=max(1, (os.cpu_count() or 1) - 2))
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
-    chosen = list(OPERATIONS) if options.operations else options.only
+    chosen = options.only or list(SUITES[options.suite])
     names = sorted(chosen, key=lambda name: name not in SLOW_TO_COMPILE)
     count, context = min(options.workers, len(names)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
@@ -152,7 +154,7 @@ def main() -> int:
             (row for share in shares for row in share.result()),
             key=lambda r: chosen.index(r["workload"]),
         )
-    if options.size == "gpu" and not options.operations:
+    if options.size == "gpu" and options.suite == "workloads":
         rates = ceilings()
         print(
             jax.devices()[0].device_kind,

@@ -116,7 +116,7 @@ def test_every_comparison(backend, name):
 
 
 @on_compiled_backends
-@pytest.mark.parametrize("name", ["f32", "f64", "s64", "u32", "s4", "pred"])
+@pytest.mark.parametrize("name", ["f32", "f64", "s64", "u32", "s4", "pred", "bf16", "f16"])
 def test_conversion_to_and_from_every_type(backend, name):
     source, others = awkward(BY_NAME[name], 512), [awkward(dtype, 512) for dtype in REAL_TYPES]
 

@@ -11,6 +11,7 @@ new instructions into the product's prologue, and the kernel is the one that it 
 XLA counterpart: layout assignment's constraints on GEMM operands, and CublasPadForGemms.
 """
 
+import math
 from dataclasses import replace
 
 from xlapy.device import DeviceDescription
@@ -18,31 +19,40 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
 from xlapy.passes.fusion.accesses import geometry
-from xlapy.passes.fusion.dot_plan import free_axes, operand_type, product_lines, suits_dot_schedule
+from xlapy.passes.fusion.dot_plan import (
+    PANEL,
+    free_axes,
+    operand_type,
+    product_lines,
+    suits_dot_schedule,
+)
 from xlapy.passes.fusion.reads import operand_maps
 
-FEWEST_LINES = 32  # For each element of an operand to be used often enough.
+FEWEST_USES = 32  # Of each element, for a pass over an operand to have a chance of paying.
 FEWEST_TERMS = 1 << 24  # For the product to outlast a launch.
 
 
 def prepare_operands(x: Instruction, device: DeviceDescription) -> Instruction | None:
-    if not suits_dot_schedule(x, device) or min(product_lines(x)) < FEWEST_LINES:
+    if not suits_dot_schedule(x, device) or math.prod(geometry(x)) < FEWEST_TERMS:
         return None
-    op, dtype, (results, length) = x.op, operand_type(x), geometry(x)
-    if results * length < FEWEST_TERMS or not (swept := _innermost_swept_axes(x)):
+    op, dtype, lines, swept = x.op, operand_type(x), product_lines(x), _innermost_swept_axes(x)
+    if dtype is None or not swept:
         return None
-    assert dtype is not None
     vector, size = 128 // dtype.bits, x.operands[0].array.dims[swept[0]]
-    across = [dtype.bits == 16 and _has_lines_side_by_side(x, side) for side in range(2)]
+    across = [
+        dtype.bits == 16 and lines[side] >= PANEL and _has_lines_side_by_side(x, side)
+        for side in range(2)
+    ]
     operands = []
     for side, (y, axis) in enumerate(zip(x.operands, swept, strict=True)):
-        y, last = builder.convert(y, dtype), y.array.rank - 1
-        if size % vector and not all(across):  # Zeros add nothing to a sum.
-            y = builder.pad_axis(y, axis, 0, -size % vector)
-        if not across[side] and axis != last:
-            y, op = _with_axis_last(y, axis, op, side)
-        elif across[side] and (lines := y.array.dims[last]) % vector:
-            y = builder.pad_axis(y, last, 0, -lines % vector)
+        if size % vector and not all(across) and min(lines) >= FEWEST_USES:
+            y = builder.pad_axis(y, axis, 0, -size % vector)  # Zeros add nothing to a sum.
+        if lines[1 - side] >= FEWEST_USES:
+            y, last = builder.convert(y, dtype), y.array.rank - 1
+            if not across[side] and axis != last:
+                y, op = _with_axis_last(y, axis, op, side)
+            elif across[side] and (spare := -y.array.dims[last] % vector):
+                y = builder.pad_axis(y, last, 0, spare)
         operands.append(y)
     if tuple(operands) == x.operands:
         return None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 from llvmlite import ir
 
 from xlapy.codegen.language.arithmetic import add
@@ -100,6 +102,68 @@ class CudaMachine(LlvmMachine):
             self.asm(text, "=r,f,f", I32, *values[i : i + 2]) for i in range(0, len(values), 2)
         ]
         return self.builder.bitcast(self.vector(pairs), tile_type(dtype, x.shape))
+
+    def shortcut(self, name: str, dtype: ElementType, *operands: Tile) -> Any:
+        if name != "tanh":
+            return self._in_pairs(name, dtype, *operands)
+        if dtype is not BF16:
+            return None
+        (x,), text = operands, "tanh.approx.f32 $0, $1;"  # Good to 11 bits, and bf16 keeps 8.
+        values = self.each(lambda a: self.asm(text, "=f,f", FLOAT, a), self.widen(x))
+        return self.narrow(Tile(F32, x.shape, values), dtype)
+
+    def _in_pairs(self, name: str, dtype: ElementType, *operands: Tile) -> Any:
+        """One packed FMA rounds just as the op in f32 and a conversion would."""
+        x, builder = operands[0], self.builder
+        if x.size % 2:
+            return None
+        kind = vector_type(I32, x.size // 2)
+
+        def twice(value: float) -> Any:
+            return I32(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
+
+        def fma(*words: Any) -> Any:
+            return self.asm(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", "=r,r,r,r", I32, *words)
+
+        def convert(word: Any) -> Any:
+            # From `unit` up a float counts in ones, so an integer can be ored into its mantissa.
+            # The top bit goes by itself, since it may be negative, and bf16 has no room for it.
+            unit, top = 2 ** ml_dtypes.finfo(dtype.numpy).nmant, 1 << x.dtype.bits - 1
+            text = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # a & b | c
+            rest, high = (
+                self.asm(text, "=r,r,r,r", I32, word, I32(mask * 0x10001), twice(unit))
+                for mask in (top - 1, top)
+            )
+            if x.dtype.kind == "signed":
+                return fma(high, twice(-1), rest)
+            return fma(fma(high, twice(1), twice(-2 * unit)), twice(1), rest)
+
+        forms: dict[str, Callable[..., Any]] = {
+            "add": lambda a, b: fma(a, twice(1), b),
+            "subtract": lambda a, b: fma(b, twice(-1), a),
+            "multiply": lambda a, b: fma(a, b, twice(-0.0)),
+            "convert": convert,
+        }
+        halves = [self._in_halves(x)] if name == "convert" else [y.data for y in operands]
+        words = self.each(forms[name], *(builder.bitcast(y, kind) for y in halves))
+        return builder.bitcast(words, tile_type(dtype, x.shape))
+
+    def _in_halves(self, x: Tile) -> Any:
+        """Words whose halves each begin with the bits of a small integer."""
+        builder = self.builder
+        if x.dtype.bits == 8 and x.size % 4 == 0:
+            words = self.elements(builder.bitcast(x.data, vector_type(I32, x.size // 4)))
+            spread = (f"prmt.b32 $0, $1, 0, {selector};" for selector in ("0x4140", "0x4342"))
+            pairs = itertools.product(words, spread)
+            return self.vector([self.asm(text, "=r,r", I32, word) for word, text in pairs])
+        mask = I32(2**x.dtype.bits - 1)  # It lets the compiler drop the extension of the sign.
+        values = [builder.and_(builder.zext(value, I32), mask) for value in self.elements(x.data)]
+        return self.vector(
+            [
+                builder.or_(a, builder.shl(b, I32(16)))
+                for a, b in zip(values[::2], values[1::2], strict=True)
+            ]
+        )
 
     def spans(self, offsets: list[int], at: Address, exact: bool) -> Iterator[tuple[int, int]]:
         """A vector is a power of two of elements, aligned to its own size."""

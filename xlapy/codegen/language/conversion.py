@@ -5,8 +5,27 @@ from dataclasses import dataclass
 import ml_dtypes
 
 from xlapy.codegen.language.arithmetic import absolute, copy_sign, select
-from xlapy.codegen.language.tile import Tile, Value, as_tile, cast, narrow, reinterpret, widen
-from xlapy.hlo.element_type import BY_NAME, F16, F32, F64, PRED, U32, ElementType, integer_type
+from xlapy.codegen.language.tile import (
+    Tile,
+    Value,
+    as_tile,
+    cast,
+    machine,
+    narrow,
+    reinterpret,
+    widen,
+)
+from xlapy.hlo.element_type import (
+    BF16,
+    BY_NAME,
+    F16,
+    F32,
+    F64,
+    PRED,
+    U32,
+    ElementType,
+    integer_type,
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +40,9 @@ class Type:
             return as_tile(x, dtype)
         if x.dtype is dtype and not x.weak:
             return x
+        is_exact = dtype in (BF16, F16) and x.dtype.is_integer and x.dtype.bits <= 8
+        if is_exact and (data := machine().shortcut("convert", dtype, x)) is not None:
+            return Tile(dtype, x.shape, data)
         x = widen(x)
         if dtype is PRED:
             return x != 0

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from xlapy.hlo.element_type import F64, PRED, S64, ElementType
+from xlapy.hlo.element_type import BF16, F16, F64, PRED, S64, ElementType
 
 Static = npt.NDArray[Any]
 
@@ -45,6 +45,9 @@ class Machine:
 
     def narrow(self, x: Tile, dtype: ElementType) -> Any:
         """An f32, rounded to a narrower float."""
+
+    def shortcut(self, name: str, dtype: ElementType, *operands: Tile) -> Any:
+        """A 16-bit float result by a quicker way than that of f32, or `None` if there is none."""
 
     def permute(self, x: Tile, positions: Static) -> Any:
         """The elements of `x` at some flat positions."""
@@ -201,6 +204,7 @@ class Tile:
 
 
 Value = Tile | Static | float
+SHORTCUTS = ("add", "subtract", "multiply", "tanh")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -229,6 +233,11 @@ def unify(*operands: Value, widened: bool = False) -> tuple[list[Tile], ElementT
 
 def elementwise(name: str, *operands: Value) -> Tile:
     """A primitive on operands of any type. Narrow types are widened for it and rounded after it."""
+    typed = [x for x in operands if isinstance(x, Tile) and x.dtype in (BF16, F16)]
+    if len(typed) == len(operands) and name in SHORTCUTS:
+        x, *rest = broadcast_together(*unify(*typed)[0])
+        if (data := machine().shortcut(name, x.dtype, x, *rest)) is not None:
+            return Tile(x.dtype, x.shape, data)
     tiles, dtype, weak = unify(*operands, widened=True)
     if dtype is PRED:
         name = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}.get(name, name)

@@ -294,10 +294,7 @@ def dot_plans(
     width = math.gcd(width, 8, *itertools.chain(*rows))
     along = tuple(_lies_along_sweep(x, side, region) for side in range(2))
     on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32)
-    has_prologue = any(
-        viewed(y) in region.members or y.array.dtype is not dtype or not (way or dtype.bits == 16)
-        for y, way in zip(x.operands, along, strict=True)
-    )
+    is_computed = any(viewed(y) in region.members or y.array.dtype is not dtype for y in x.operands)
 
     def plan(high: int, wide: int) -> DotPlan:
         high = min(high, max(PANEL, power_of_two(lines[tall])))
@@ -324,12 +321,17 @@ def dot_plans(
         shared = (
             min(4, fitting // 2) if plan.blocks > device.processors and fitting >= 6 else fitting
         )
-        return replace(plan, slots=min(plan.steps, 2 if has_prologue else max(2, shared)))
+        is_turned = any(
+            not (a or s.is_transposed) for a, s in zip(along, plan.stagings, strict=True)
+        )
+        return replace(
+            plan, slots=min(plan.steps, 2 if is_computed or is_turned else max(2, shared))
+        )
 
     plans = dict.fromkeys(itertools.starmap(plan, TILES[not on_tensor_cores :]))
     fit = [p for p in plans if p.shared_bytes <= device.shared_bytes]
     filling = (n for n, p in enumerate(fit) if p.blocks * 2 >= device.processors)
-    return fit[next(filling, len(fit) - 1) :]
+    return fit[max(0, min(next(filling, len(fit)), len(fit) - 2)) :]
 
 
 def _lies_along_sweep(x: Instruction, side: int, region: Region) -> bool:
