@@ -123,3 +123,18 @@ def test_reading_each_step_at_two_places_does_not_blow_up():
         return x
 
     check(module_of(steps, x), x)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i4", "u4"])
+def test_a_one_hot_scatter_over_several_axes_drops_what_is_out_of_range(dtype):
+    kind = {"i1": "s8", "i4": "s32", "u4": "u32"}[dtype]
+    text = hlo(
+        f"i = {kind}[4,2,3] parameter(0); u = s32[4,3] parameter(1); c = s32[] constant(7);"
+        "x = s32[3,2,200,4,2] broadcast(c), dimensions={};"
+        "y = s32[3,2,200,4,2] scatter(x, i, u), update_window_dims={}, inserted_window_dims={1,2,4},"
+        " scatter_dims_to_operand_dims={4,2}, input_batching_dims={0,3},"
+        " scatter_indices_batching_dims={2,0}, index_vector_dim=1, to_apply=add"
+    )
+    indices = np.random.default_rng(0).choice([0, 1, 0, 1, 2, -100], (4, 2, 3)).astype(dtype)
+    executable = check(text, indices, np.arange(1, 13, dtype="i4").reshape(4, 3))
+    assert [kernel.name[:4] for kernel in executable.kernels] == ["loop"]

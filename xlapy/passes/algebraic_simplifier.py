@@ -19,7 +19,7 @@ import numpy as np
 
 from xlapy.hlo import builder
 from xlapy.hlo.builder import apply, broadcast, constant_value, make, reshape, transpose
-from xlapy.hlo.element_type import PRED
+from xlapy.hlo.element_type import PRED, S32, S64
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops import (
     Broadcast,
@@ -35,6 +35,7 @@ from xlapy.hlo.ops import (
     Reduce,
     Reshape,
     Reverse,
+    Scatter,
     Select,
     Slice,
     Transpose,
@@ -42,6 +43,7 @@ from xlapy.hlo.ops import (
 )
 from xlapy.hlo.ops.base import inverse
 from xlapy.hlo.ops.reduction import identity_element, simple_combiner
+from xlapy.hlo.shape import Shape
 from xlapy.passes import rewrite
 
 RULES: list[rewrite.Rule] = []
@@ -306,4 +308,44 @@ def unroll_short_reduction(x: Instruction) -> Instruction | None:
                 partial(apply, name), (builder.convert(term, wide) for term in terms)
             )
             return builder.convert(total, dtype)
+    return None
+
+
+@rule(
+    "i = s32[6,1] parameter(0); u = s32[6] parameter(1); c = s32[] constant(7);"
+    "x = s32[6,3] broadcast(c), dimensions={}; y = s32[6,3] scatter(x, i, u),"
+    " update_window_dims={}, inserted_window_dims={1}, scatter_dims_to_operand_dims={1},"
+    " input_batching_dims={0}, scatter_indices_batching_dims={0}, index_vector_dim=1, to_apply=add"
+)
+def one_hot_scatter_is_select(x: Instruction) -> Instruction | None:
+    """With one update a row, an element can tell whether it is hit, so the result need not exist.
+
+    An array that is in memory anyway is better updated in place.
+    """
+    match x:
+        case Instruction(Scatter() as op, [y, indices, updates]) if constant_value(y) is not None:
+            dims, batch = x.array.dims, sorted(zip(op.indices_batching, op.batching, strict=True))
+            rows = [dims[axis] for _, axis in batch]
+            is_simple = op.combiner.is_pointwise and not op.combiner.callees and not op.window_axes
+            if not is_simple or updates.array.size != math.prod(rows) or not x.array.size:
+                return None
+
+            def spread(z: Instruction) -> Instruction:
+                return broadcast(reshape(z, rows), dims, (axis for _, axis in batch))
+
+            # An unsigned index too large for s64 turns negative, and so still hits nothing.
+            wide = S64 if max(indices.array.dtype.limits[1], *dims) >= 2**31 else S32
+            starts, hit = builder.convert(indices, wide), builder.full(x, Shape(PRED, dims), True)
+            for axis in op.inserted:
+                start: builder.Operand = 0
+                if axis in op.start_axes and len(op.start_axes) > 1:
+                    at = op.start_axes.index(axis)
+                    start = spread(builder.slice_axis(starts, op.vector_axis, at, at + 1))
+                elif axis in op.start_axes:
+                    start = spread(starts)
+                hit = apply(
+                    "and", hit, builder.compare("EQ", builder.iota(x, dims, axis, wide), start)
+                )
+            (combined,) = builder.apply_computation(op.combiner, y, spread(updates))
+            return builder.select(hit, combined, y)
     return None

@@ -11,13 +11,10 @@ are a tile of shape (n / 8, 2, 2), whose element (group, half, pair) is at
     column = group * 8 + thread % 4 * 2 + pair
 """
 
-import numpy as np
-
 from xlapy.codegen.language.arithmetic import fma
 from xlapy.codegen.language.conversion import Type
-from xlapy.codegen.language.memory import Lanes
+from xlapy.codegen.language.memory import Lanes, address, in_bytes
 from xlapy.codegen.language.tile import (
-    Address,
     Buffer,
     Matrix,
     Shared,
@@ -34,6 +31,7 @@ __all__ = [
     "commit_copies",
     "copy_async",
     "fma_lanes",
+    "prefetch",
     "recycle",
     "start_product",
     "swizzle",
@@ -59,11 +57,16 @@ def copy_async(
     where: Value | None = None,
 ) -> None:
     """Begins to copy whole vectors, not by way of registers. Outside `where` it writes zeros."""
-    mask, vector = None if where is None else as_tile(where, PRED), 128 // shared.dtype.bits
-    machine().copy_async(
-        Address(shared, as_tile(place), np.asarray(places), vector, None),
-        Address(source, as_tile(start), np.asarray(lanes), aligned, mask),
-    )
+    to = address(shared, place, places, 128 // shared.dtype.bits, None)
+    machine().copy_async(to, address(source, start, lanes, aligned, where))
+
+
+def prefetch(
+    buffer: Buffer, start: Value, lanes: Lanes = 0, aligned: int = 1, where: Value | None = None
+) -> None:
+    """Hints that `load` will soon be called with these arguments."""
+    at = address(buffer, start, lanes, aligned, where)
+    machine().prefetch(in_bytes(at)[0] if buffer.dtype.bits < 8 or buffer.dtype is PRED else at)
 
 
 def commit_copies() -> None:

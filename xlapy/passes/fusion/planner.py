@@ -227,7 +227,9 @@ class Planner:
             for lanes in self.widths(result_shape(x).dims, 2 * width):
                 yield ColumnPlan(results, length, 1, threads=1, repeats=1, width=lanes)
             return
-        lanes = self.widths(result_shape(x).dims, min(width, 8))[-1]
+        # All of a short last axis goes to one thread, whose results then share what they can.
+        minor = next(size for size in reversed(result_shape(x).dims) if size > 1)
+        lanes = minor if minor < 8 else math.gcd(width, 8, minor)
         for teams in 32, 8, 2:
             team = min(256 // min(teams, power_of_two(results / lanes)), power_of_two(length / 2))
             repeats = min(4, ceil_div(length, team))
