@@ -1,9 +1,12 @@
 """Every pass and every backend against the interpreter, and the interpreter against XLA."""
 
+from unittest import mock
+
+import networkx as nx
 import pytest
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
-from programs import FAMILIES, programs
+from programs import FAMILIES, FLAT, programs
 from support import assert_same, check, on_compiled_backends, run, run_on_xla
 
 import xlapy
@@ -14,6 +17,8 @@ from xlapy.hlo.fingerprint import fingerprint
 from xlapy.hlo.verifier import verify
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.pipeline import Pipeline
+from xlapy.program import SequentialThunk
+from xlapy.runtime.dependencies import Dependencies
 
 
 @on_compiled_backends
@@ -38,6 +43,25 @@ def test_results_do_not_depend_on_the_cost_model(backend, program, random):
         return 1e-6 * (1 + hash((work, salt)) % 100 / 100) if is_bearable else work.flops
 
     check(module, *arguments, backend=backend, cost_model=erratic)
+
+
+@given(programs(FLAT), st.randoms(use_true_random=False))
+def test_kernels_may_run_in_any_order_that_keeps_their_dependencies(program, random):
+    module, arguments = program
+    note(str(module))
+    run_in_order = SequentialThunk.execute
+
+    def run_shuffled(self, host):
+        order, graph = Dependencies(), nx.empty_graph(len(self.thunks), nx.DiGraph)
+        for number, thunk in enumerate(self.thunks):
+            graph.add_edges_from((n, number) for n in order.add(thunk.inputs, thunk.outputs))
+        assert order.last == {n for n in graph if not graph.succ[n]}
+        luck = [random.random() * 4 - n for n in graph]
+        numbers = nx.lexicographical_topological_sort(graph, luck.__getitem__)
+        run_in_order(SequentialThunk([self.thunks[n] for n in numbers]), host)
+
+    with mock.patch.object(SequentialThunk, "execute", run_shuffled):
+        check(module, *arguments, fusion_fuel=2)
 
 
 @pytest.mark.parametrize("device", [H100, A100, describe_cpu(8, 64, 32)], ids=lambda d: d.name)

@@ -63,9 +63,15 @@ class Host(Protocol):
 @dataclass(frozen=True)
 class KernelThunk:
     kernel: Kernel
-    buffers: tuple[Slice, ...]  # One for each parameter of the kernel.
+    inputs: tuple[Slice, ...]
+    outputs: tuple[Slice, ...]
     fresh: tuple[Slice, ...]  # The outputs that hold nothing before it, and that it must fill.
     scalars: tuple[int, ...] = ()  # Arguments after the buffers.
+
+    @property
+    def buffers(self) -> tuple[Slice, ...]:
+        """One for each parameter of the kernel."""
+        return self.inputs + self.outputs
 
     def prepare(self) -> Iterator[Kernel]:
         yield self.kernel

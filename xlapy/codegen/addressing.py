@@ -103,9 +103,7 @@ class Addressing:
         arguments = [buffer, self.named(start, "start"), *operands]
         if lanes.terms:
             arguments += [self.spell(lanes), *[f"aligned={aligned}"] * (aligned > 1)]
-            arguments += ["streaming=True"] * (
-                buffer in self.streamed and aligned > 1 and function != "prefetch"
-            )
+            arguments += ["streaming=True"] * (buffer in self.streamed and aligned > 1)
         if where:
             arguments.append(f"where={where if isinstance(where, str) else self.condition(where)}")
         return f"{function}({', '.join(arguments)})"

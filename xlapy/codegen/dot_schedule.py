@@ -14,7 +14,7 @@ XLA counterpart: the Triton GEMM emitter.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from xlapy.codegen.elemental import Emitter
@@ -23,16 +23,12 @@ from xlapy.indexing import simplify
 from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, Staged
 from xlapy.passes.fusion.dot_plan import PANEL, SIDES, VECTORS, WARPGROUP, DotPlan
-from xlapy.passes.fusion.reads import Lane, Loaded, Step, locate, simplified, split_lanes
-from xlapy.passes.fusion.work import touches
-
-PREFETCHED_STEPS = 2
+from xlapy.passes.fusion.reads import Lane, Step, locate, split_lanes
 
 
 class DotSchedule:
     def __init__(self, emitter: Emitter, accesses: Accesses, plan: DotPlan) -> None:
-        self.emitter, self.plan = emitter, plan
-        self.staged, self.loads = accesses.staged, accesses.loads
+        self.emitter, self.plan, self.staged = emitter, plan, accesses.staged
         self.code, self.top, self.addressing = emitter.code, emitter.code.top, emitter.addressing
         ((self.product,),) = accesses.stages
         size = plan.shared_bytes * 8 // plan.dtype.bits
@@ -72,10 +68,8 @@ class DotSchedule:
         arguments += [f"where={self.addressing.condition(where)}"] if where else []
         return f"copy_async({', '.join(arguments)})"
 
-    def _stage(self, scope: Scope, prefetched: Iterable[int]) -> None:
+    def _stage(self, scope: Scope) -> None:
         plan, slot, stores = self.plan, self._slot(scope, self.plan.step.name), []
-        for steps in prefetched if plan.steps > PREFETCHED_STEPS else ():
-            self._prefetch(scope, steps)
         # Copies go first and stores last, so that all the loads are in flight together.
         for side, staged in sorted(enumerate(self.staged), key=lambda pair: not pair[1].source):
             place, lanes = self._place(side, slot)
@@ -90,21 +84,6 @@ class DotSchedule:
             vector = plan.depth // VECTORS
             stores.append(f"store({self.ring}, {place}, {value}, {lanes}, aligned={vector})")
         scope.lines += stores
-
-    def _prefetch(self, scope: Scope, steps: int) -> None:
-        """A prologue waits for its loads, so what would come from memory is asked for early."""
-        plan, copied = self.plan, [staged.source.operand for staged in self.staged if staged.source]
-        for x, indices in self.loads.items():
-            for index in indices if x not in copied else ():
-                variables = variables_of(index)
-                is_plain = plan.step in variables and not any(
-                    isinstance(v, Loaded) for v in variables
-                )
-                # What several blocks read is in the cache for all but the first.
-                if is_plain and touches(plan, index) < 2 * x.array.size:
-                    later = simplified(i.substitute({plan.step: plan.step + steps}) for i in index)
-                    at = locate(later, x.array.dims)
-                    scope.add(self.addressing.access("prefetch", self.emitter.buffers[x], *at))
 
     def _start_product(self, body: Scope, totals: str) -> None:
         plan, slot = self.plan, self._slot(body, f"{self.plan.step.name} - {self.plan.ahead}")
@@ -135,7 +114,7 @@ class DotSchedule:
         """Runs the pipeline, and returns the name of the totals."""
         plan, code, top, step = self.plan, self.code, self.top, self.plan.step
         with code.block(f"for {step.name} in range({plan.ahead}):", step, top) as body:
-            self._stage(body, range(1, PREFETCHED_STEPS + 1))
+            self._stage(body)
             body.add("commit_copies()")
         top.comment(f"Multiply one step while staging the one that is {plan.ahead} further on.")
         lanes = add_terms((v, 1) for v in variables_of(plan.fragment) if isinstance(v, Lane))
@@ -147,7 +126,7 @@ class DotSchedule:
         self._start_product(body, totals)
         if plan.ahead < plan.steps:
             with code.block(f"if {step.name} < {plan.steps}:", step, body) as later:
-                self._stage(later, [PREFETCHED_STEPS])
+                self._stage(later)
         body.add("commit_copies()")
         if plan.on_tensor_cores:
             body.add(f"{totals} = wait_for_products({totals}, {plan.unfinished})")

@@ -25,14 +25,24 @@ from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
-from xlapy.indexing import Constraint, Interval, linearize, simplify, within
+from xlapy.indexing import (
+    Constraint,
+    Expression,
+    Interval,
+    Variable,
+    constant,
+    linearize,
+    simplify,
+    within,
+)
 from xlapy.indexing.expression import add_terms
 from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep, updater
 from xlapy.passes.fusion.dot_plan import DotPlan
 from xlapy.passes.fusion.plans import ScanPlan, TeamPlan, UpdatePlan
-from xlapy.passes.fusion.reads import Lane, Read, guard
+from xlapy.passes.fusion.reads import Lane, Read, Step, guard, substituted
 
 WARP = 32
+FEWEST_STEPS_TO_PEEL = 4
 
 Outputs = Mapping[Instruction, str]  # The buffer of each output.
 
@@ -152,16 +162,27 @@ def _emit_team(emitter: Emitter, accesses: Accesses, plan: TeamPlan, outputs: Ou
         totals = [Totals(emitter, x, team_index(x, plan), top) for x in stage]
         for total in totals:
             emitter.run(total.start((plan.kept, position) if plan.steps > 1 else None))
-        with code.loop(plan.step(sweep), top) as body:
-            inside = guard([within(position, plan.length)])
-            for total in totals:
-                emitter.run(total.accumulate(team_sweep(total.x, plan, sweep), inside, body))
-            _emit_writes(emitter, writes, outputs, body)
+        for counter in _counters(plan, sweep):
+            renamed: dict[Variable, Expression] = {plan.step(sweep): counter}
+            with code.loop(counter, top) as body:
+                inside = guard([within(position.substitute(renamed), plan.length)])
+                for total in totals:
+                    swept = substituted(team_sweep(total.x, plan, sweep), renamed)
+                    emitter.run(total.accumulate(swept, inside, body))
+                _emit_writes(emitter, [w.substitute(renamed) for w in writes], outputs, body)
         if totals:
             _combine_across_team(emitter, plan, totals)
         for total in totals:
             top.values[total.x, total.index] = total.finish()
     _emit_writes(emitter, single, outputs, top)
+
+
+def _counters(plan: TeamPlan, sweep: int) -> list[Expression]:
+    """The ragged last step of a long sweep is taken by itself, so that the loop needs no masks."""
+    step = plan.step(sweep)
+    if plan.steps < FEWEST_STEPS_TO_PEEL or within(plan.swept(sweep), plan.length).always_holds:
+        return [step]
+    return [Step(step.name, plan.steps - 1), constant(plan.steps - 1)]
 
 
 def _combine_across_team(emitter: Emitter, plan: TeamPlan, totals: list[Totals]) -> None:

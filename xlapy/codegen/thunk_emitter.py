@@ -130,9 +130,8 @@ class _ThunkEmitter:
         def thunk(
             kernel: Kernel, read: list[Buffer], written: list[Buffer], *scalars: int
         ) -> KernelThunk:
-            return KernelThunk(
-                kernel, tuple(self.places(read + written)), tuple(self.places(written)), scalars
-            )
+            inputs, fresh = tuple(self.places(read)), tuple(self.places(written))
+            return KernelThunk(kernel, inputs, fresh, fresh, scalars)
 
         if radix := plan_radix_sort(x, device):
             count, distribute = emit_radix_kernels(x, radix, device)
@@ -177,5 +176,8 @@ class _ThunkEmitter:
             self.kernels[key] = replace(kernel, seconds=seconds)
         fresh = [] if isinstance(plan, UpdatePlan) else [s for s in written if s not in read]
         return KernelThunk(
-            self.kernels[key], (*(s for s in read if s not in written), *written), tuple(fresh)
+            self.kernels[key],
+            tuple(s for s in read if s not in written),
+            tuple(written),
+            tuple(fresh),
         )

@@ -78,11 +78,6 @@ class TensorCoreMachine(CudaMachine):
                 I32(16) if wanted is None else self.builder.select(wanted, I32(16), I32(0)),
             )
 
-    def prefetch(self, at: Address) -> None:
-        for run in self.runs(at, exact=False):
-            pointer = self.pointer(at, run, I8, self.wanted(at, run))
-            self._statement("prefetch.global.L2 [$0];", "l,", self.builder.ptrtoint(pointer, I64))
-
     def commit_copies(self) -> None:
         self._statement("cp.async.commit_group;")
 

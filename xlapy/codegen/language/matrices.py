@@ -13,7 +13,7 @@ are a tile of shape (n / 8, 2, 2), whose element (group, half, pair) is at
 
 from xlapy.codegen.language.arithmetic import fma
 from xlapy.codegen.language.conversion import Type
-from xlapy.codegen.language.memory import Lanes, address, in_bytes
+from xlapy.codegen.language.memory import Lanes, address
 from xlapy.codegen.language.tile import (
     Buffer,
     Matrix,
@@ -25,13 +25,12 @@ from xlapy.codegen.language.tile import (
     permute,
     positions,
 )
-from xlapy.hlo.element_type import PRED, S32
+from xlapy.hlo.element_type import S32
 
 __all__ = [
     "commit_copies",
     "copy_async",
     "fma_lanes",
-    "prefetch",
     "recycle",
     "start_product",
     "swizzle",
@@ -59,14 +58,6 @@ def copy_async(
     """Begins to copy whole vectors, not by way of registers. Outside `where` it writes zeros."""
     to = address(shared, place, places, 128 // shared.dtype.bits, None)
     machine().copy_async(to, address(source, start, lanes, aligned, where))
-
-
-def prefetch(
-    buffer: Buffer, start: Value, lanes: Lanes = 0, aligned: int = 1, where: Value | None = None
-) -> None:
-    """Hints that `load` will soon be called with these arguments."""
-    at = address(buffer, start, lanes, aligned, where)
-    machine().prefetch(in_bytes(at)[0] if buffer.dtype.bits < 8 or buffer.dtype is PRED else at)
 
 
 def commit_copies() -> None:

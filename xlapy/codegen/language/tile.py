@@ -71,9 +71,7 @@ class Machine:
         """A u32 with a bit for each thread of the warp, set if its `x` is true."""
 
     def copy_async(self, to: Address, source: Address) -> None:
-        """This and the six after it are described in `matrices.py`."""
-
-    def prefetch(self, at: Address) -> None: ...
+        """This and the five after it are described in `matrices.py`."""
 
     def commit_copies(self) -> None: ...
 

@@ -36,6 +36,8 @@ class Convert(Pointwise, opcode="convert"):
             lowest, highest = (wide.type(limit) for limit in self.dtype.limits)
             inside = np.where((lowest < x) & (x < highest), x, 0).astype(wide)
             x = np.where(x <= lowest, lowest, np.where(x >= highest, highest, inside))
+        if self.dtype.is_float and self.dtype.bits < 8:
+            x = np.where(x != x, np.nan, x)  # It has no NaN, and the sign of one must not show.
         if self.dtype.numpy == np.float16:
             return x.astype(np.float16)
         return x.astype(self.dtype.compute_type.numpy).astype(self.dtype.numpy, copy=False)

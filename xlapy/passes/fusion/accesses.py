@@ -14,8 +14,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
@@ -39,6 +39,7 @@ from xlapy.passes.fusion.reads import (
     runtime_variable,
     serial_sweep,
     simplified,
+    substituted,
     swept_dims,
     unflatten,
 )
@@ -65,6 +66,14 @@ class Write:
     @property
     def offset(self) -> Expression:
         return locate(self.index, self.outputs[0].array.dims)[0]
+
+    def substitute(self, values: Mapping[Variable, Expression]) -> Write:
+        return replace(
+            self,
+            values=tuple(Read(x, substituted(index, values)) for x, index, _ in self.values),
+            index=substituted(self.index, values),
+            where=guard(constraint.substitute(values) for constraint in self.where),
+        )
 
 
 @dataclass(frozen=True)

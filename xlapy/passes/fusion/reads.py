@@ -208,6 +208,10 @@ def simplified(index: Iterable[Expression]) -> Index:
     return tuple(map(simplify, index))
 
 
+def substituted(index: Index, values: Mapping[Variable, Expression]) -> Index:
+    return simplified(i.substitute(values) for i in index)
+
+
 def guard(constraints: Iterable[Constraint]) -> Guard:
     """The constraints that may fail."""
     return tuple(

@@ -24,7 +24,7 @@ from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import VECTORS, DotPlan
-from xlapy.passes.fusion.plans import Plan, TeamPlan, UpdatePlan, ceil_div
+from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
     SWEEPING,
@@ -143,11 +143,6 @@ def _touched(accesses: Accesses) -> list[tuple[Instruction, list[Index]]]:
     return [*accesses.loads.items(), *written]
 
 
-def touches(plan: Plan, index: Index) -> int:
-    """How many elements the whole kernel accesses at `index`, counting repeats."""
-    return plan.blocks * plan.threads * math.prod(_extent(index))
-
-
 def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instruction]:
     """Large arrays that are touched once, in a kernel that would overrun the cache with them.
 
@@ -155,8 +150,8 @@ def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instr
     """
     plan, streamed = accesses.plan, []
     for x, indices in _touched(accesses):
-        count = sum(touches(plan, index) for index in indices)
-        if x.array.nbytes * 8 > device.l2_size and 0.5 < count / x.array.size < 1.5:
+        touches = plan.blocks * plan.threads * sum(math.prod(_extent(index)) for index in indices)
+        if x.array.nbytes * 8 > device.l2_size and 0.5 < touches / x.array.size < 1.5:
             streamed.append(x)
     return streamed if sum(x.array.nbytes for x in streamed) > 2 * device.l2_size else []
 

@@ -1,7 +1,10 @@
 """Records a program's thunks as one CUDA graph, which a call launches with one driver call.
 
-Loops and branches are conditional nodes, so the host never waits for a predicate. Temporaries and
-constants never move. Arguments and results may, and then only the nodes that use them are updated.
+Kernels that share no bytes are parallel branches of the graph. Loops and conditionals are
+conditional nodes, so the host never waits for a predicate.
+
+Temporaries and constants never move. Arguments and results may, and then only the nodes that use
+them are updated.
 
 XLA counterpart: CommandBufferThunk.
 """
@@ -29,6 +32,7 @@ from xlapy.program import (
 )
 from xlapy.runtime.array import Block
 from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
+from xlapy.runtime.dependencies import Dependencies
 from xlapy.runtime.executable import Runner
 
 KERNELS_A_TURN = 128
@@ -72,7 +76,7 @@ class CudaRunner(Runner):
         # For each allocation that can move, the kernel arguments that point into it.
         self.uses: dict[int, list[tuple[_Node, int]]] = defaultdict(list)
         self.addresses: list[int] = []
-        self.graph, self.last = check(cu.cuGraphCreate(0)), list[Any]()
+        self._begin(check(cu.cuGraphCreate(0)), [])
         self.cleanups.append((cu.cuGraphDestroy, self.graph))
         program.thunk.initialize(self)
         self.executable = check(cu.cuGraphInstantiate(self.graph, 0))
@@ -87,10 +91,27 @@ class CudaRunner(Runner):
         check(cu.cuFuncLoad(function))
         return function
 
-    def launch(self, thunk: KernelThunk) -> None:
-        self._add_kernel(thunk.kernel, thunk.buffers, *thunk.scalars)
+    def _begin(self, graph: Any, after: list[Any]) -> None:
+        """Starts a stretch of kernels, all of which come after some nodes."""
+        self.graph, self.after = graph, after
+        self.order, self.nodes = Dependencies(), list[Any]()
 
-    def _add_kernel(self, kernel: Kernel, buffers: tuple[Slice, ...], *scalars: int) -> None:
+    def _ends(self) -> list[Any]:
+        """The nodes to wait for, to wait for everything."""
+        return [self.nodes[number] for number in sorted(self.order.last)] or self.after
+
+    def launch(self, thunk: KernelThunk) -> None:
+        after = [self.nodes[number] for number in self.order.add(thunk.inputs, thunk.outputs)]
+        self.nodes.append(
+            self._add_kernel(thunk.kernel, after or self.after, thunk.buffers, *thunk.scalars)
+        )
+
+    def _steer(self, kernel: Kernel, value: Slice, handle: Any) -> None:
+        self._begin(self.graph, [self._add_kernel(kernel, self._ends(), (value,), int(handle))])
+
+    def _add_kernel(
+        self, kernel: Kernel, after: list[Any], buffers: tuple[Slice, ...], *scalars: int
+    ) -> Any:
         fixed = [
             self.owned[b.allocation].address + b.offset if b.allocation < FIRST_ARGUMENT else 0
             for b in buffers
@@ -99,10 +120,8 @@ class CudaRunner(Runner):
         for position, buffer in enumerate(buffers):
             if buffer.allocation >= FIRST_ARGUMENT:
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
-        node.handle = check(
-            cu.cuGraphAddKernelNode(self.graph, self.last, len(self.last), node.parameters)
-        )
-        self.last = [node.handle]
+        node.handle = check(cu.cuGraphAddKernelNode(self.graph, after, len(after), node.parameters))
+        return node.handle
 
     def loop(self, thunk: WhileThunk) -> None:
         # A turn of a conditional node costs as much as four kernels, so it holds several bodies.
@@ -117,7 +136,7 @@ class CudaRunner(Runner):
 
         def test() -> None:
             thunk.condition.initialize(self)
-            self._add_kernel(SET_LOOP_CONDITION, (thunk.predicate,), int(handle))
+            self._steer(SET_LOOP_CONDITION, thunk.predicate, handle)
 
         test()
         for _ in self._bodies(handle, "WHILE", 1):
@@ -127,7 +146,7 @@ class CudaRunner(Runner):
 
     def branch(self, thunk: ConditionalThunk) -> None:
         handle = check(cu.cuGraphConditionalHandleCreate(self.graph, self.context, 0, 0))
-        self._add_kernel(SET_BRANCH, (thunk.index,), int(handle))
+        self._steer(SET_BRANCH, thunk.index, handle)
         for number in self._bodies(handle, "SWITCH", len(thunk.branches)):
             thunk.branches[number].initialize(self)
 
@@ -140,12 +159,12 @@ class CudaRunner(Runner):
             cu.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}"
         )
         parameters.conditional.size = count
-        outer = self.graph
-        node = check(cu.cuGraphAddNode(outer, self.last, None, len(self.last), parameters))
+        outer, after = self.graph, self._ends()
+        node = check(cu.cuGraphAddNode(outer, after, None, len(after), parameters))
         for number in range(count):
-            self.graph, self.last = parameters.conditional.phGraph_out[number], []
+            self._begin(parameters.conditional.phGraph_out[number], [])
             yield number
-        self.graph, self.last = outer, [node]
+        self._begin(outer, [node])
 
     def execute(self, blocks: list[Block]) -> None:
         _set_context(self.context)
