@@ -16,6 +16,7 @@ import numpy as np
 from xlapy.codegen.language.tile import COMPARISONS, Address, Machine, Shared, Static, Tile
 from xlapy.errors import KernelFaultError
 from xlapy.hlo.element_type import ElementType
+from xlapy.hlo.ops.conversion import Convert
 from xlapy.hlo.ops.elementwise import Elementwise
 from xlapy.hlo.ops.reduction import turns
 from xlapy.program import Kernel
@@ -77,7 +78,7 @@ class Lockstep(Machine):
         return x.data.astype(np.float32)
 
     def narrow(self, x: Tile, dtype: ElementType) -> Any:
-        return x.data.astype(dtype.numpy)
+        return Convert(dtype).evaluate(x.data)
 
     def permute(self, x: Tile, positions: Static) -> Any:
         return x.data.reshape(x.size, -1)[positions]
