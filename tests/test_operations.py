@@ -239,3 +239,12 @@ def test_a_counted_loop_takes_just_its_steps(backend, first, test, limit, stride
     )
     module = check(text, whole(50, dtype=np.int32), backend=backend).module
     assert [x.op.trip_count for x in module.instructions() if x.op.opcode == "while"] == [trips]
+
+
+@on_compiled_backends
+def test_a_kernel_does_not_read_its_input_in_the_type_of_its_output(backend):
+    text = hlo(
+        "x = s32[64] parameter(0); n = s32[64] negate(x); b = s32[64] opt-barrier(n);"
+        "y = f32[64] convert(b); c = f32[64] opt-barrier(y); z = f32[64] reverse(c), dimensions={0}"
+    )
+    check(text, np.arange(64, dtype=np.int32), backend=backend)

@@ -45,6 +45,14 @@ def test_results_do_not_depend_on_the_cost_model(backend, program, random):
     check(module, *arguments, backend=backend, cost_model=erratic)
 
 
+@given(programs(), st.integers(0, 6))
+def test_results_do_not_depend_on_where_fusion_stops(program, fuel):
+    """Small programs mostly become one kernel, which would leave buffer assignment idle."""
+    module, arguments = program
+    note(str(module))
+    check(module, *arguments, fusion_fuel=fuel)
+
+
 @given(programs(FLAT), st.randoms(use_true_random=False))
 def test_kernels_may_run_in_any_order_that_keeps_their_dependencies(program, random):
     module, arguments = program

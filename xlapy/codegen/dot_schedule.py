@@ -55,7 +55,7 @@ class DotSchedule:
             ("swizzled", side),
             self.top,
             f"{SIDES[side]}_place",
-            lambda: f"swizzle({self.ring}, s32({self.addressing.spell(start)}))",
+            lambda: f"swizzle({self.ring}, {self.addressing.spell(start)})",
         )
         return f"{slot} + {swizzled}", self.addressing.spell(lanes)
 

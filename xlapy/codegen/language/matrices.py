@@ -21,6 +21,7 @@ from xlapy.codegen.language.tile import (
     Tile,
     Value,
     as_tile,
+    cast,
     machine,
     permute,
     positions,
@@ -41,7 +42,7 @@ __all__ = [
 
 def swizzle(shared: Buffer, place: Value) -> Tile:
     """Where an element really is: the number of its vector is xored with that of its line."""
-    place, vector = as_tile(place, S32), 128 // shared.dtype.bits
+    place, vector = cast(as_tile(place, S32), S32), 128 // shared.dtype.bits
     return place ^ (place >> 3 & 7 * vector)
 
 

@@ -18,6 +18,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from xlapy.hlo import ops
+from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.indexing import Constraint, Expression, Index, Interval, Variable, within
@@ -98,7 +99,7 @@ class Accesses:
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
-        only the elements that it then writes.
+        only the elements that it then writes, and in the same type, since they share one parameter.
         """
         x, plan = self.region.outputs[output], self.plan
         read = [(y.array, index) for y in inputs for index in self.loads.get(y, ())]
@@ -110,13 +111,13 @@ class Accesses:
         if isinstance(plan, TeamPlan):
             same = {plan.step(n): plan.step(0) for n in sweeps}
 
-        def place(bits: int, offset: Expression, where: Guard) -> Hashable:
-            return bits, offset.substitute(same), frozenset(c.substitute(same) for c in where)
+        def place(dtype: ElementType, offset: Expression, where: Guard) -> Hashable:
+            return dtype, offset.substitute(same), frozenset(c.substitute(same) for c in where)
 
         own = (w for w in self.writes if x in w.outputs and x.array.dtype.bits >= 8)
-        written = {place(x.array.dtype.bits, w.offset, w.where) for w in own}
+        written = {place(x.array.dtype, w.offset, w.where) for w in own}
         return all(
-            place(shape.dtype.bits, *locate(index, shape.dims)) in written for shape, index in read
+            place(shape.dtype, *locate(index, shape.dims)) in written for shape, index in read
         )
 
 
