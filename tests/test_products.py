@@ -121,6 +121,23 @@ def test_quantised_weights_are_never_written_out(check, dtype, transposed):
     assert schedules(check(layer, whole(16, 384, dtype=BF16), weights, *tables)) == ["dot"]
 
 
+@pytest.mark.parametrize(
+    "prologue",
+    [
+        lambda x, i: x.at[i].add(1),
+        lambda x, i: x[i],
+        lambda x, i: x - x.max(1, keepdims=True),
+        lambda x, i: jnp.concatenate([x[:, 24:], -x[:, :24]], 1),
+        lambda x, i: jax.lax.dynamic_slice(jnp.pad(x, 3), (i[0], i[1]), x.shape),
+        lambda x, i: jnp.sort(x)[::-1, ::-1],
+    ],
+    ids=["scatter", "gather", "reduce", "concatenate", "dynamic-slice", "sort"],
+)
+def test_an_operand_may_come_from_any_op(check, prologue):
+    arrays = whole(80, 72, dtype=BF16), whole(72, 64, dtype=BF16), abs(whole(80, dtype=np.int32))
+    assert schedules(check(lambda x, w, i: prologue(x, i) @ w, *arrays))[-1] == "dot"
+
+
 def test_a_long_sweep_with_few_results_is_split(check):
     x, y = whole(16, 2048, dtype=BF16), whole(2048, 64, dtype=BF16)
     kernels = check(lambda x, y: jax.nn.relu(x @ y), x, y, processors=132)

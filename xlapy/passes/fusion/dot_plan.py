@@ -340,7 +340,8 @@ def _lies_along_sweep(x: Instruction, side: int, region: Region) -> bool:
     pending, reached = [reads(x, index, swept).operands[side]], dict[Instruction, Index]()
     while pending:
         y, at, _ = pending.pop()
-        if y not in reached and y in region.members and not isinstance(y.op, SWEEPING):
+        is_opaque = y not in region.members or isinstance(y.op, (*SWEEPING, ops.Scatter))
+        if y not in reached and not is_opaque:
             pending += reads(y, at).operands
         reached.setdefault(y, at)
     y = max(reached, key=lambda y: (y not in region.members, result_shape(y).nbytes))
