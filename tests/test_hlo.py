@@ -45,6 +45,7 @@ def test_the_text_of_a_constant_keeps_every_bit(dtype):
     "respell",
     [
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: ("// a title\n" + text).replace("\n", "\r"),
         lambda text: "\ufeff" + text,
         lambda text: text.replace(" = ", "\t=\t").replace("\n", " \n\n\t"),
         lambda text: (
@@ -52,7 +53,7 @@ def test_the_text_of_a_constant_keeps_every_bit(dtype):
         ),
         lambda text: text.replace("multiply(x, b)", "multiply(f32[2,3]{1,0} %x, f32[2,3] %b)"),
     ],
-    ids=["crlf", "bom", "tabs", "comments", "long form"],
+    ids=["crlf", "cr", "bom", "tabs", "comments", "long form"],
 )
 def test_how_a_file_is_saved_changes_nothing(respell):
     assert fingerprint(xlapy.parse(respell(SUM))) == fingerprint(xlapy.parse(SUM))

@@ -164,6 +164,19 @@ def test_a_convolution_and_its_gradients_are_implicit_products(check, layout, st
     assert schedules(check(both_ways, x, w)).count("dot") == 3
 
 
+@pytest.mark.parametrize("dilation", [(1, 1), (2, 1)])
+@pytest.mark.parametrize("dtype", [BF16, np.float32, np.int8])
+@pytest.mark.parametrize("features", [24, 128])
+def test_a_convolution_that_is_packed_for_a_cpu(dilation, dtype, features):
+    def convolve(x, w):
+        padding, layout = [(2, 1), (-1, 3)], ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, w, (2, 1), padding, dilation, None, layout)
+
+    arrays = whole(2, 9, 7, 5, dtype=dtype), whole(3, 2, 5, features, dtype=dtype)
+    text = lowered(convolve, *arrays)
+    assert_same(*(run(text, *arrays, backend=backend) for backend in ("cpu", "interpreter")))
+
+
 def test_what_lies_past_a_ragged_edge_reaches_no_result(check):
     x, y = whole(70, 128, dtype=BF16), whole(128, 80, dtype=BF16)
     x[:, 100:], y[100:], x[3, 5], y[7, 9] = np.nan, np.inf, np.nan, np.inf

@@ -7,6 +7,7 @@
 XLA counterpart: HloLexer.
 """
 
+import io
 import math
 import re
 from typing import NoReturn
@@ -30,7 +31,7 @@ _WORD = re.compile(rf"{_STRING}|[^\s,()\[\]{{}}/\"]+", re.DOTALL)
 
 class Scanner:
     def __init__(self, text: str) -> None:
-        self.text, self.position = text, 0
+        self.text, self.position = io.StringIO(text, newline=None).read(), 0  # Any line ending.
         self.context = ""  # What is being read, for errors.
         self._line, self._counted = 1, 0
         self._advance(0)

@@ -1,4 +1,4 @@
-"""Lays out the operands of a large dot so that a CPU's inner loop reads them in order.
+"""Lays out the operands of a large product so that a CPU's inner loop reads them in order.
 
 The transpose schedule keeps a patch of the result in registers, and at each step of the
 contraction it loads a few vectors of `rhs` and a few scalars of `lhs`. So `rhs` is copied into
@@ -13,11 +13,14 @@ XLA counterpart: none; XLA:CPU calls Eigen, oneDNN or XNNPACK.
 """
 
 import math
+from dataclasses import replace
 
 from xlapy.device import DeviceDescription
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import make, reshape
 from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.base import inverse, others
+from xlapy.passes.fusion.dot_plan import product_lines
 from xlapy.passes.fusion.planner import patch_width
 from xlapy.passes.fusion.plans import ceil_div
 
@@ -55,3 +58,34 @@ def pack_dot(x: Instruction, device: DeviceDescription) -> Instruction | None:
     product = make(packed, *(make(ops.OptimizationBarrier(), y) for y in (rows, panels)))
     product = reshape(product, (batch, m, count * width))
     return reshape(builder.slice_axis(product, 2, 0, n) if n % width else product, x.array.dims)
+
+
+def pack_convolution(x: Instruction, device: DeviceDescription) -> Instruction | None:
+    """Pads and widens the operands beforehand, so that the inner loop only loads and multiplies."""
+    op = x.op
+    if not isinstance(op, ops.Convolution) or isinstance(x.operands[0].op, ops.OptimizationBarrier):
+        return None
+    dtype = op.dtype.compute_type
+    if min(product_lines(x)) < FEWEST_ROWS or any(
+        y.array.dtype.bits > dtype.bits for y in x.operands
+    ):
+        return None
+    (image, kernel), window = (builder.convert(y, dtype) for y in x.operands), list(op.window)
+    for number, (axis, taps) in enumerate(zip(op.labels.input[1:-1], op.window, strict=True)):
+        if taps.base_dilation == 1:
+            image = builder.pad_axis(image, axis, taps.low, taps.high)
+            window[number] = taps._replace(low=0, high=0)
+    image = make(ops.OptimizationBarrier(), image)
+    kernel = _in_panels(kernel, op.labels.kernel[-1], patch_width(dtype, device))
+    return make(replace(op, window=tuple(window)), image, kernel)
+
+
+def _in_panels(x: Instruction, axis: int, width: int) -> Instruction:
+    """The value of `x`, as a view of a copy that holds `width` places along `axis` at a time."""
+    dims = x.array.dims
+    if dims[axis] % width:
+        return make(ops.OptimizationBarrier(), x)
+    split = reshape(x, (*dims[:axis], dims[axis] // width, width, *dims[axis + 1 :]))
+    order = (axis, *others([axis, axis + 1], len(dims) + 1), axis + 1)
+    panels = make(ops.OptimizationBarrier(), builder.transpose(split, order))
+    return reshape(builder.transpose(panels, inverse(order)), dims)

@@ -24,7 +24,7 @@ from xlapy.passes.expanders import expand
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
-from xlapy.passes.pack_dots import pack_dot
+from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
 from xlapy.passes.rewrite import rewrite
 from xlapy.passes.split_reductions import split_reduction
@@ -72,7 +72,7 @@ class Pipeline:
         }
         split = partial(split_reduction, device=planner.device)
         prepare = partial(prepare_operands, device=planner.device)
-        pack = partial(pack_dot, device=planner.device)
+        pack = [partial(match, device=planner.device) for match in (pack_dot, pack_convolution)]
         self.passes = [
             Pass("inline_calls", inline_calls, optional=False),
             Pass("expand", expand, optional=False),
@@ -81,7 +81,7 @@ class Pipeline:
             Pass("unroll_loops", _everywhere(unroll_loops)),
             Pass("prepare_operands", _in_kernels(partial(rewrite, matches=[prepare]))),
             Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
-            *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=[pack])))]
+            *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=pack)))]
             * (not planner.device.is_gpu),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass(

@@ -139,6 +139,8 @@ class Planner:
         for x in sweeping:
             if isinstance(x.op, ops.Contraction) and x.array.size == math.prod(dims):
                 yield from self.product_plans(x.array)
+            elif isinstance(x.op, ops.Contraction) and not self.device.is_gpu:
+                yield from self.product_plans(x.array.with_dims(dims))  # It is read in slices.
         if any(isinstance(x.op, ops.Transpose) for x in region.members):
             yield from self.transpose_plans(dims, width)
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
