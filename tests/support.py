@@ -12,6 +12,7 @@ import xlapy
 from xlapy.hlo import builder
 from xlapy.hlo.graph import Module
 from xlapy.hlo.shape import Shape, flatten
+from xlapy.passes.fusion.cost_model import estimate
 from xlapy.runtime.backends import get_backend
 
 ROOT = Path(__file__).parents[1]
@@ -66,6 +67,11 @@ def run_on_xla(text, *arguments):
         )
         executable = device.client.compile_and_load(mlir, [device], xla_client.CompileOptions())
         return [np.asarray(x) for x in executable.execute([jax.device_put(x) for x in arguments])]
+
+
+def prefer_dots(work, device):
+    """A cost model that takes the dot schedule for products too small to deserve it."""
+    return estimate(work, device) / (1 + 9 * bool(work.shared_bytes))
 
 
 def assert_same(got, expected, tolerance=0.0):

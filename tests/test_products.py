@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
-from support import HAS_GPU, assert_same, lowered, run, whole
+from support import HAS_GPU, assert_same, lowered, prefer_dots, run, whole
 
 import xlapy
 from xlapy.device import A100, H100
 from xlapy.hlo.shape import flatten
-from xlapy.passes.fusion.cost_model import estimate
 from xlapy.runtime.backends import Cuda
 
 BF16 = ml_dtypes.bfloat16
@@ -24,22 +23,18 @@ KINDS = {"bf16": BF16, "tf32": np.float32, "f32": np.float32, "f64": np.float64,
 TYPES = st.sampled_from([BF16, np.float32, np.float16, ml_dtypes.float8_e4m3fn])
 
 
-def prefer_dots(work, device):
-    return estimate(work, device) / (1 + 9 * bool(work.shared_bytes))
-
-
 @pytest.fixture(params=["sim", "sim-sm_80", *["cuda", "cuda-sm_80"] * HAS_GPU], scope="module")
 def check(request):
     """Compares a function with the interpreter. It is planned for a small GPU, for large tiles."""
     backend, _, older = request.param.partition("-")
 
-    def compare(function, *arrays, processors=1, tf32=True, model=prefer_dots):
+    def compare(function, *arrays, processors=1, tf32=True):
         device = replace(A100 if older else H100, processors=processors)
         if backend == "cuda" and not older:
             device = replace(Cuda().device(), processors=processors)
         with jax.enable_x64():
             text = lowered(function, *arrays)
-        options = xlapy.Options(tf32=tf32, device=device, cost_model=model)
+        options = xlapy.Options(tf32=tf32, device=device, cost_model=prefer_dots)
         executable = xlapy.compile(text, backend, options)
         got = [np.asarray(x) for x in flatten(executable(*arrays))]
         assert_same(got, run(text, *arrays, backend="interpreter"))

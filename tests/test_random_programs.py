@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
 from programs import FAMILIES, FLAT, programs
-from support import assert_same, check, on_compiled_backends, run, run_on_xla
+from support import assert_same, check, on_compiled_backends, prefer_dots, run, run_on_xla
 
 import xlapy
 from xlapy.device import A100, H100, describe_cpu
@@ -15,6 +15,7 @@ from xlapy.hlo import interpreter
 from xlapy.hlo.element_type import F32, S32
 from xlapy.hlo.fingerprint import fingerprint
 from xlapy.hlo.verifier import verify
+from xlapy.passes import pack_dots, prepare_operands
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.pipeline import Pipeline
 from xlapy.program import SequentialThunk
@@ -51,6 +52,21 @@ def test_results_do_not_depend_on_where_fusion_stops(program, fuel):
     module, arguments = program
     note(str(module))
     check(module, *arguments, fusion_fuel=fuel)
+
+
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+@given(
+    programs(["dot", "convolution", "convolution", "broadcast", "transpose"], steps=3),
+    st.booleans(),
+)
+def test_small_products_survive_what_is_done_to_large_ones(backend, program, tf32):
+    module, arguments = program
+    note(str(module))
+    with (
+        mock.patch.multiple(prepare_operands, FEWEST_TERMS=0, FEWEST_USES=2, PANEL=3),
+        mock.patch.multiple(pack_dots, FEWEST_ROWS=1, FEWEST_ROWS_IN_ORDER=1),
+    ):
+        check(module, *arguments, backend=backend, tf32=tf32, cost_model=prefer_dots)
 
 
 @given(programs(FLAT), st.randoms(use_true_random=False))
