@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from support import HAS_GPU, assert_same, lowered, prefer_dots, run, whole
 import xlapy
 from xlapy.device import A100, H100
 from xlapy.hlo.shape import flatten
+from xlapy.passes import prepare_operands
 from xlapy.runtime.backends import Cuda
 
 BF16 = ml_dtypes.bfloat16
@@ -141,22 +143,45 @@ def test_a_long_sweep_with_few_results_is_split(check):
     assert kernels[0].blocks > 4
 
 
+def with_gradients(layout, stride, groups=1):
+    def convolve(x, w):
+        strides = stride, stride
+        return jax.lax.conv_general_dilated(x, w, strides, "SAME", None, None, layout, groups)
+
+    def both_ways(x, w):
+        y, pullback = jax.vjp(convolve, x, w)
+        return y, *pullback(jnp.sign(y))
+
+    return both_ways
+
+
 @pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_convolution_and_its_gradients_are_implicit_products(check, layout, stride):
-    def both_ways(x, w):
-        y, pullback = jax.vjp(
-            lambda x, w: jax.lax.conv_general_dilated(
-                x, w, (stride, stride), "SAME", dimension_numbers=layout
-            ),
-            x,
-            w,
-        )
-        return y, *pullback(jnp.sign(y))
-
     x = whole(*map({"N": 2, "H": 10, "W": 8, "C": 16}.get, layout[0]), dtype=BF16)
     w = whole(*map({"H": 3, "W": 3, "I": 16, "O": 32}.get, layout[1]), dtype=BF16)
-    assert schedules(check(both_ways, x, w)).count("dot") == 3
+    assert schedules(check(with_gradients(layout, stride), x, w)).count("dot") == 3
+
+
+@settings(max_examples=10)
+@given(data=st.data())
+def test_prepared_convolutions_in_any_layout(data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    layout = tuple("".join(data.draw(st.permutations(s))) for s in ("NCHW", "OIHW", "NCHW"))
+    groups, taps, stride, dtype = draw(1, 1, 2), draw(1, 2, 3), draw(1, 2), draw(BF16, np.float32)
+    inputs, outputs = draw(1, 3, 8, 9), draw(2, 5, 8, 11)
+    image = {"N": draw(1, 3, 4), "C": groups * inputs, "H": 5, "W": 6}
+    kernel = {"O": groups * outputs, "I": inputs, "H": taps, "W": taps}
+    x, w = (
+        whole(*map(s.get, axes), dtype=dtype)
+        for s, axes in zip((image, kernel), layout[:2], strict=True)
+    )
+    text = lowered(with_gradients(layout, stride, groups), x, w)
+    with mock.patch.multiple(prepare_operands, FEWEST_TERMS=0, FEWEST_USES=2, PANEL=3):
+        got = run(text, x, w, tf32=True, cost_model=prefer_dots)
+    assert_same(got, run(text, x, w, backend="interpreter"))
 
 
 @pytest.mark.parametrize("dilation", [(1, 1), (2, 1)])
