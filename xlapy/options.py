@@ -24,7 +24,7 @@ class Options:
     disable: tuple[str, ...] = ()
     # What to plan for, if not the processor that the backend runs on.
     device: DeviceDescription | None = None
-    # `(KernelWork, DeviceDescription) -> seconds`, in place of `passes.cost_model.estimate`.
+    # `(KernelWork, DeviceDescription) -> seconds`, in place of `fusion.cost_model.estimate`.
     cost_model: Callable[[Any, DeviceDescription], float] | None = None
     # `Computation -> instructions`: the producers that start in the fusion queue.
     worklist: Callable[[Any], Iterable[Any]] | None = None

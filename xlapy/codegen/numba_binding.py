@@ -27,28 +27,8 @@ from xlapy.codegen.language.tile import Buffer, Machine, Tile
 from xlapy.codegen.llvm_machine import I1, I8, LlvmMachine, tile_type
 from xlapy.hlo.element_type import BY_NUMPY, ElementType
 
-OPERATORS = [
-    getattr(operator, name)
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "and_",
-        "or_",
-        "xor",
-        "lshift",
-        "rshift",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-    ]
-]
+_OPERATOR_NAMES = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift eq ne lt le gt ge"
+OPERATORS = [getattr(operator, name) for name in _OPERATOR_NAMES.split()]
 
 
 class LanguageType(types.Type):  # type: ignore[misc]

@@ -20,7 +20,7 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import make, reshape
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import inverse, others
-from xlapy.passes.fusion.dot_plan import product_lines
+from xlapy.passes.fusion.dot_planner import product_lines
 from xlapy.passes.fusion.planner import patch_width
 from xlapy.passes.fusion.plans import ceil_div
 

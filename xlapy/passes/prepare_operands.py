@@ -19,8 +19,8 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
 from xlapy.passes.fusion.accesses import geometry
-from xlapy.passes.fusion.dot_plan import (
-    PANEL,
+from xlapy.passes.fusion.dot_plan import PANEL
+from xlapy.passes.fusion.dot_planner import (
     free_axes,
     operand_type,
     product_lines,

@@ -18,7 +18,8 @@ from xlapy.hlo.ops.base import others
 from xlapy.hlo.ops.reduction import halves, identity_element, scan_windows, simple_combiner
 from xlapy.hlo.ops.window import WindowAxis
 from xlapy.passes.fusion.accesses import geometry
-from xlapy.passes.fusion.dot_plan import PANEL, product_lines, suits_dot_schedule, viewed
+from xlapy.passes.fusion.dot_plan import PANEL
+from xlapy.passes.fusion.dot_planner import product_lines, suits_dot_schedule, viewed
 from xlapy.passes.fusion.plans import ceil_div
 from xlapy.passes.fusion.reads import as_scan
 

@@ -26,7 +26,8 @@ from xlapy.passes.fusion.accesses import (
     trace_accesses,
     updater,
 )
-from xlapy.passes.fusion.dot_plan import PANEL, dot_plans, product_lines, suits_dot_schedule
+from xlapy.passes.fusion.dot_plan import PANEL
+from xlapy.passes.fusion.dot_planner import dot_plans, product_lines, suits_dot_schedule
 from xlapy.passes.fusion.plans import (
     ColumnPlan,
     LoopPlan,
@@ -139,8 +140,6 @@ class Planner:
         for x in sweeping:
             if isinstance(x.op, ops.Contraction) and x.array.size == math.prod(dims):
                 yield from self.product_plans(x.array)
-            elif isinstance(x.op, ops.Contraction) and not self.device.is_gpu:
-                yield from self.product_plans(x.array.with_dims(dims))  # It is read in slices.
         if any(isinstance(x.op, ops.Transpose) for x in region.members):
             yield from self.transpose_plans(dims, width)
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
