@@ -20,10 +20,10 @@ from contextlib import contextmanager
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.writer import Scope
 from xlapy.indexing import simplify
-from xlapy.indexing.expression import add_terms, variables_of
+from xlapy.indexing.expression import add_terms
 from xlapy.passes.fusion.accesses import Accesses, Staged
 from xlapy.passes.fusion.dot_plan import PANEL, SIDES, VECTORS, WARPGROUP, DotPlan
-from xlapy.passes.fusion.reads import Lane, Step, locate, split_lanes
+from xlapy.passes.fusion.reads import Lane, Step, lanes_of, locate, split_lanes
 
 
 class DotSchedule:
@@ -117,7 +117,7 @@ class DotSchedule:
             self._stage(body)
             body.add("commit_copies()")
         top.comment(f"Multiply one step while staging the one that is {plan.ahead} further on.")
-        lanes = add_terms((v, 1) for v in variables_of(plan.fragment) if isinstance(v, Lane))
+        lanes = lanes_of(plan.fragment)
         zeros = f"broadcast({plan.total_type}(0), {self.addressing.spell(lanes)})"
         totals = code.let(top, "totals", zeros)
         body = Scope(f"for {step.name} in range({plan.ahead}, {plan.ahead + plan.steps}):")

@@ -20,8 +20,7 @@ from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.reduction import halves, identity_element, simple_combiner
 from xlapy.hlo.shape import leaves
 from xlapy.indexing import Index
-from xlapy.indexing.expression import add_terms, variables_of
-from xlapy.passes.fusion.reads import Guard, Lane, Read, reads
+from xlapy.passes.fusion.reads import Guard, Read, lanes_of, reads
 
 if TYPE_CHECKING:
     from xlapy.codegen.elemental import Emission, Emitter
@@ -51,7 +50,7 @@ class Totals:
             self.neutrals = [spell_constant(identity)]
             self.initials = [self.converted(self.initials[0], initials[0])] if initials else []
         if tile is not None:
-            lanes = add_terms((v, 1) for v in variables_of(tile) if isinstance(v, Lane))
+            lanes = lanes_of(tile)
             over = self.emitter.addressing.spell(lanes)
             self._declare([f"broadcast({x}, {over})" if lanes.terms else x for x in self.neutrals])
         if identity is None:

@@ -22,7 +22,7 @@ from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import inverse, others
 from xlapy.passes.fusion.dot_planner import product_lines
 from xlapy.passes.fusion.planner import patch_width
-from xlapy.passes.fusion.plans import ceil_div
+from xlapy.passes.fusion.plans import ceil_div, power_of_two
 
 FEWEST_ROWS = 8  # Of `lhs`, for a transposing copy of `rhs` to pay.
 FEWEST_ROWS_IN_ORDER = 32  # For a copy to pay although `rhs` is already the right way round.
@@ -40,7 +40,7 @@ def pack_dot(x: Instruction, device: DeviceDescription) -> Instruction | None:
         return None
     if any(y.array.dtype.bits > dtype.bits for y in x.operands):
         return None  # Converting it first would round it.
-    width = min(width, 1 << (n - 1).bit_length())
+    width = min(width, power_of_two(n))
     rows, batch_dims = builder.convert(lhs, dtype), op.sizes(0, lhs.array.dims)[0]
     if left[2] != (lhs.array.rank - 1,):
         rows = reshape(builder.transpose(rows, sum(left, ())), (*batch_dims, m, k))

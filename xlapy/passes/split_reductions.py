@@ -34,19 +34,7 @@ def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | 
         parts = _parts(x, dims[axis], kept_minor, device)
         return _split_reduce(x, x.op, axis, parts) if parts > 1 else None
     if isinstance(x.op, ops.Dot) and len(x.op.lhs_contracting) == 1:
-        lhs, rhs = (y.array for y in x.operands)
-        kept_minor = math.prod(rhs.dims[x.op.rhs_contracting[0] + 1 :])
-        length = lhs.dims[x.op.lhs_contracting[0]]
-        parts = _parts(x, length, kept_minor, device) if device.is_gpu else 1
-        if suits_dot_schedule(x, device):
-            parts = _tiled_parts(x, length, device)
-        # A CPU wants a part of both operands to stay in its cache, if the partial sums are few.
-        if (
-            not device.is_gpu
-            and length > 8 * CACHED_LENGTH
-            and x.array.size * length // CACHED_LENGTH < lhs.size + rhs.size
-        ):
-            parts = _equal_parts(length, length // CACHED_LENGTH)
+        parts = _dot_parts(x, x.op, device)
         return _split_dot(x, x.op, parts) if parts > 1 else None
     if scan := as_scan(x):
         return _split_scan(x, *scan, device)
@@ -63,6 +51,19 @@ def _parts(x: Instruction, size: int, kept_minor: int, device: DeviceDescription
     if blocks * 4 > wanted or per_block < 1 << 16:
         return 1
     return _equal_parts(size, min(size // 8, ceil_div(wanted, blocks), per_block >> 13))
+
+
+def _dot_parts(x: Instruction, op: ops.Dot, device: DeviceDescription) -> int:
+    lhs, rhs = (y.array for y in x.operands)
+    length = lhs.dims[op.lhs_contracting[0]]
+    if suits_dot_schedule(x, device):
+        return _tiled_parts(x, length, device)
+    if device.is_gpu:
+        return _parts(x, length, math.prod(rhs.dims[op.rhs_contracting[0] + 1 :]), device)
+    # A CPU wants a part of both operands to stay in its cache, if the partial sums are few.
+    if length > 8 * CACHED_LENGTH and x.array.size * length // CACHED_LENGTH < lhs.size + rhs.size:
+        return _equal_parts(length, length // CACHED_LENGTH)
+    return 1
 
 
 def _tiled_parts(x: Instruction, length: int, device: DeviceDescription) -> int:

@@ -57,7 +57,7 @@ def load(
     at, dtype = address(buffer, start, lanes, aligned, where, streaming), buffer.dtype
     if dtype.bits >= 8 and dtype is not PRED:
         return Tile(dtype, at.shape, machine().load(at))
-    at, shift = in_bytes(at)
+    at, shift = _in_bytes(at)
     return from_bits(Tile(U8, at.shape, machine().load(at)) >> shift, dtype)
 
 
@@ -78,7 +78,7 @@ def store(
         raise TypeError(f"cannot store {value.dtype} in a buffer of {buffer.dtype}")
     value = broadcast_to(value, at.shape)
     if buffer.dtype is PRED:
-        machine().store(in_bytes(at)[0], to_bits(value))
+        machine().store(_in_bytes(at)[0], to_bits(value))
     elif buffer.dtype.bits >= 8:
         machine().store(at, value)
     elif not _store_whole_bytes(at, value):
@@ -112,11 +112,11 @@ def _atomic(at: Address, combine: Callable[[Tile, Tile], Tile], value: Tile) -> 
         field = to_bits(combine(from_bits(byte >> shift, dtype), new))
         return byte & ~(as_tile(2**dtype.bits - 1, U8) << shift) | field << shift
 
-    at, shift = in_bytes(at)
+    at, shift = _in_bytes(at)
     return machine().atomic(at, combine_field, [broadcast_to(x, at.shape) for x in (value, shift)])
 
 
-def in_bytes(at: Address) -> tuple[Address, Tile]:
+def _in_bytes(at: Address) -> tuple[Address, Tile]:
     """The bytes that hold some packed elements, and the bit at which each element begins."""
     bits, buffer = at.buffer.dtype.bits, replace(at.buffer, dtype=U8)
     per_byte = 8 // bits
@@ -144,7 +144,7 @@ def _store_whole_bytes(at: Address, value: Tile) -> bool:
     for field in range(per_byte):
         part = permute(to_bits(value), positions(value.shape)[..., field::per_byte])
         packed |= part << field * value.dtype.bits
-    machine().store(in_bytes(replace(at, lanes=first))[0], packed)
+    machine().store(_in_bytes(replace(at, lanes=first))[0], packed)
     return True
 
 

@@ -22,7 +22,7 @@ from xlapy.indexing import Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.indexing.indexing_map import numbered
 from xlapy.passes.fusion.dot_plan import LINE_BYTES, PANEL, VECTORS, WARPGROUP, DotPlan
-from xlapy.passes.fusion.plans import power_of_two
+from xlapy.passes.fusion.plans import minor_size, power_of_two
 from xlapy.passes.fusion.reads import (
     SWEEPING,
     locate,
@@ -87,8 +87,8 @@ def dot_plans(
     dtype, dims, lines = operand_type(x), x.array.dims, product_lines(x)
     assert dtype is not None
     tall = int(lines[0] < min(lines[1], PANEL))
-    rows = [[n for n in y.array.dims if n > 1][-1:] for y in (x, *region.outputs)]
-    width = math.gcd(width, 8, *itertools.chain(*rows))
+    rows = (minor_size(y.array.dims) for y in (x, *region.outputs) if y.array.size > 1)
+    width = math.gcd(width, 8, *rows)
     along = tuple(_lies_along_sweep(x, side, region) for side in range(2))
     on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32)
     is_computed = any(viewed(y) in region.members or y.array.dtype is not dtype for y in x.operands)

@@ -37,6 +37,7 @@ from xlapy.passes.fusion.plans import (
     TransposePlan,
     UpdatePlan,
     ceil_div,
+    minor_size,
     power_of_two,
 )
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
@@ -161,8 +162,7 @@ class Planner:
     def widths(self, dims: Dims, width: int, *, narrow: bool = False) -> list[int]:
         """A whole vector, and a part of one that never straddles two rows."""
         width = min(width, power_of_two(math.prod(dims)))
-        minor = next((size for size in reversed(dims) if size > 1), 1)
-        return list(dict.fromkeys([width, math.gcd(width, minor), *[1] * narrow]))
+        return list(dict.fromkeys([width, math.gcd(width, minor_size(dims)), *[1] * narrow]))
 
     def loop_plans(
         self, dims: Dims, width: int, axis: int = 0, pieces: int = 1, *, narrow: bool = False
@@ -229,7 +229,7 @@ class Planner:
                 yield ColumnPlan(results, length, 1, threads=1, repeats=1, width=lanes)
             return
         # All of a short last axis goes to one thread, whose results then share what they can.
-        minor = next(size for size in reversed(result_shape(x).dims) if size > 1)
+        minor = minor_size(result_shape(x).dims)
         lanes = minor if minor < 8 else math.gcd(width, 8, minor)
         for teams in 32, 8, 2:
             team = min(256 // min(teams, power_of_two(results / lanes)), power_of_two(length / 2))

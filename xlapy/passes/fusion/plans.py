@@ -26,6 +26,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def minor_size(dims: Dims) -> int:
+    """The size of the last axis that has more than one element."""
+    return next((size for size in reversed(dims) if size > 1), 1)
+
+
 def power_of_two(at_least: float) -> int:
     return 1 << (max(math.ceil(at_least), 1) - 1).bit_length()
 

@@ -51,6 +51,11 @@ class Lane(Variable):
         self.axis = axis  # Counted from the last.
 
 
+def lanes_of(expressions: Iterable[Expression]) -> Expression:
+    """The sum of their lanes, which has the shape of a tile that is indexed by them."""
+    return add_terms((v, 1) for v in variables_of(expressions) if isinstance(v, Lane))
+
+
 class Step(Variable):
     """The counter of a loop that each thread runs."""
 
