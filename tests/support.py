@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from xlapy.hlo import builder
 from xlapy.hlo.graph import Module
 from xlapy.hlo.shape import Shape, flatten
 from xlapy.passes.fusion.cost_model import estimate
+from xlapy.passes.fusion.planner import Planner
 from xlapy.runtime.backends import get_backend
 
 ROOT = Path(__file__).parents[1]
@@ -72,6 +74,16 @@ def run_on_xla(text, *arguments):
 def prefer_dots(work, device):
     """A cost model that takes the dot schedule for products too small to deserve it."""
     return estimate(work, device) / (1 + 9 * bool(work.shared_bytes))
+
+
+def preferring(schedule):
+    """Within this, a plan of the schedule wins wherever there is one."""
+    ranked = Planner.ranked
+
+    def rank(*arguments, **keywords):
+        return sorted(ranked(*arguments, **keywords), key=lambda e: e.plan.schedule != schedule)
+
+    return mock.patch.object(Planner, "ranked", rank)
 
 
 def assert_same(got, expected, tolerance=0.0):

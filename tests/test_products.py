@@ -11,12 +11,24 @@ import numpy as np
 import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
-from support import HAS_GPU, assert_same, lowered, prefer_dots, run, whole
+from support import (
+    HAS_GPU,
+    assert_same,
+    hlo,
+    lowered,
+    module_of,
+    prefer_dots,
+    preferring,
+    run,
+    run_on_xla,
+    whole,
+)
 
 import xlapy
 from xlapy.device import A100, H100
 from xlapy.hlo.shape import flatten
 from xlapy.passes import prepare_operands
+from xlapy.passes.sparse_dot import prune, sparse_dot
 from xlapy.runtime.backends import Cuda
 
 BF16 = ml_dtypes.bfloat16
@@ -30,14 +42,15 @@ def check(request):
     """Compares a function with the interpreter. It is planned for a small GPU, for large tiles."""
     backend, _, older = request.param.partition("-")
 
-    def compare(function, *arrays, processors=1, tf32=True):
+    def compare(function, *arrays, processors=1, tf32=True, only="dot"):
         device = replace(A100 if older else H100, processors=processors)
         if backend == "cuda" and not older:
             device = replace(Cuda().device(), processors=processors)
         with jax.enable_x64():
-            text = lowered(function, *arrays)
+            text = function if isinstance(function, str) else lowered(function, *arrays)
         options = xlapy.Options(tf32=tf32, device=device, cost_model=prefer_dots)
-        executable = xlapy.compile(text, backend, options)
+        with preferring(only):
+            executable = xlapy.compile(text, backend, options)
         got = [np.asarray(x) for x in flatten(executable(*arrays))]
         assert_same(got, run(text, *arrays, backend="interpreter"))
         return executable.kernels
@@ -73,13 +86,13 @@ def test_any_layout_size_and_type(check, data):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("spelling", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
-@pytest.mark.parametrize("m, n", [(136, 264), (16, 128)])
+@pytest.mark.parametrize("m, n", [(136, 264), (24, 128)])
 def test_a_pipeline_that_goes_round_its_ring(check, kind, spelling, m, n):
     sizes = {"m": m, "n": n, "k": 13 * 64 // np.dtype(KINDS[kind]).itemsize}
     x, y = (whole(*map(sizes.get, axes), dtype=KINDS[kind]) for axes in spelling.split(","))
     product = partial(jnp.einsum, f"{spelling}->mn", preferred_element_type={"s8": "i4"}.get(kind))
     (kernel,) = check(lambda x, y: product(x, y), x, y, tf32=kind == "tf32")
-    assert kernel.source.count("copy_async(") >= 2 * (spelling[1] + spelling[4]).count("k")
+    assert kernel.source.count("store(ring") <= 4 - 2 * (spelling[1] + spelling[4]).count("k")
     assert ("fma_lanes" if kind in ("f32", "f64") else "start_product") in kernel.source
 
 
@@ -92,7 +105,7 @@ def test_awkward_operands_of_a_large_product_are_prepared(check, dtype, spelling
     assert schedules(check(lambda x, y: product(x, y), x, y))[-1] == "dot"
     large = (jax.ShapeDtypeStruct([16 * n + 1 for n in z.shape], dtype) for z in (x, y))
     executable = xlapy.compile(lowered(lambda x, y: product(x, y), *large), "sim")
-    assert "copy_async" in executable.kernels[-1].source
+    assert "copy_box" in executable.kernels[-1].source
     assert "store(ring" not in executable.kernels[-1].source
 
 
@@ -107,15 +120,76 @@ def test_an_epilogue_with_two_outputs_and_a_transpose_is_in_the_kernel(check):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_quantised_weights_are_never_written_out(check, dtype, transposed):
+@pytest.mark.parametrize("rows, schedule", [(1, "skinny"), (16, "skinny"), (40, "dot")])
+def test_quantised_weights_are_never_written_out(check, dtype, transposed, rows, schedule):
     def layer(x, quantised, scales, zeros):
         quantised = quantised.T if transposed else quantised
         groups = quantised.astype(BF16).reshape(4, 96, 128) - zeros[:, None]
         return x @ (groups * scales[:, None]).reshape(384, 128)
 
-    weights = abs(whole(*(384, 128)[:: -1 if transposed else 1])).astype(dtype)
+    weights = whole(*(384, 128)[:: -1 if transposed else 1], dtype=int, low=0, high=256).astype(
+        dtype
+    )
     tables = whole(4, 128, dtype=BF16), whole(4, 128, dtype=BF16)[::-1]
-    assert schedules(check(layer, whole(16, 384, dtype=BF16), weights, *tables)) == ["dot"]
+    kernels = check(layer, whole(rows, 384, dtype=BF16), weights, *tables, only=schedule)
+    assert schedules(kernels) == [schedule]
+
+
+@pytest.mark.parametrize("schedule", ["skinny", "dot"])
+def test_the_group_of_a_scale_is_found_through_a_transpose_a_broadcast_and_a_bitcast(
+    check, schedule
+):
+    text = hlo("""
+        x = bf16[8,256] parameter(0); w = s8[256,64] parameter(1); s = bf16[64,4] parameter(2)
+        t = bf16[4,64] transpose(s), dimensions={1,0}
+        b = bf16[4,64,64] broadcast(t), dimensions={0,2}
+        scales = bf16[256,64] bitcast(b); c = bf16[256,64] convert(w)
+        m = bf16[256,64] multiply(c, scales)
+        ROOT d = f32[8,64] dot(x, m), lhs_contracting_dims={1}, rhs_contracting_dims={0}""")
+    arrays = whole(8, 256, dtype=BF16), whole(256, 64, dtype=np.int8), whole(64, 4, dtype=BF16)
+    assert schedules(check(text, *arrays, only=schedule)) == [schedule]
+
+
+@settings(max_examples=15)
+@given(data=st.data())
+def test_any_skinny_product(check, data):
+    few, many = (
+        data.draw(st.sampled_from([1, 2, 5, 8, 16])),
+        data.draw(SIZES.filter(lambda n: n > 15)),
+    )
+    m, n = data.draw(st.permutations([few, many]))
+    sizes = {"b": data.draw(st.integers(1, 2)), "m": m, "n": n, "k": data.draw(SIZES) * 3}
+    left, right, result = ("".join(data.draw(st.permutations(s))) for s in ("bmk", "bkn", "bmn"))
+    dtype = data.draw(TYPES | st.just(np.int8))
+    x, y = (whole(*map(sizes.get, axes), dtype=dtype) for axes in (left, right))
+    wide = "i4" if dtype is np.int8 else "f4"
+    product = partial(jnp.einsum, f"{left},{right}->{result}", preferred_element_type=wide)
+    note(f"{left},{right}->{result} {sizes}")
+    assert "skinny" in schedules(check(lambda x, y: product(x, y), x, y, only="skinny"))
+
+
+@pytest.mark.parametrize("m, k, n", [(264, 640, 136), (8, 48, 64), (128, 272, 24)])
+def test_a_sparse_dot_is_the_dense_one_of_the_pruned_matrix(check, request, m, k, n):
+    dense, rhs = whole(m, k, dtype=BF16), whole(k, n, dtype=BF16)
+    values, metadata = prune(dense)
+    text = str(module_of(sparse_dot, values, metadata, rhs))
+    order = np.argsort(-abs(dense.reshape(-1, 4).astype(float)), kind="stable")
+    np.put_along_axis(dense.reshape(-1, 4), order[:, 2:], 0, 1)
+    expected = (dense.astype(float) @ rhs.astype(float)).astype(BF16)
+    assert_same(run_on_xla(text, values, metadata, rhs), [expected])
+    kernels = check(text, values, metadata, rhs, only="dot")
+    assert ("metadata=" in kernels[-1].source) == ("sm_80" not in request.node.name)
+
+
+def test_a_composite_means_what_its_body_says():
+    arrays = *prune(whole(16, 32, dtype=BF16)), whole(32, 8, dtype=BF16)
+    text = str(module_of(sparse_dot, *arrays))
+    assert "is_composite=true, frontend_attributes={composite" in text
+    for variant in text, text.replace("direction=EQ", "direction=NE"):
+        module = xlapy.compile(variant, "sim").module
+        assert ("densify" in str(module)) == (variant == text)
+        for program in variant, str(module):
+            assert_same(run(program, *arrays, backend="cpu"), run_on_xla(variant, *arrays))
 
 
 @pytest.mark.parametrize(

@@ -32,15 +32,21 @@ class DeviceDescription:
     atomic_lanes: int = 1  # How many f32 one atomic addition covers.
     shared_bytes_per_processor: int = 164 << 10
     tensor_rate: int = 512  # 16-bit multiply-adds that a processor's tensor cores sustain a clock.
+    is_attached: bool = False  # Whether it is this machine's GPU, on which plans can be timed.
 
     @property
     def is_gpu(self) -> bool:
         return self.architecture != "cpu"
 
     @property
+    def is_hopper(self) -> bool:
+        """Whether it has `wgmma` and a copy engine."""
+        return self.architecture == "sm_90a"
+
+    @property
     def shared_bytes(self) -> int:
-        """The most that one kernel may declare."""
-        return (227 if self.architecture == "sm_90a" else 48) << 10
+        """The most that one kernel may declare, less some for its barriers."""
+        return (226 if self.is_hopper else 48) << 10
 
 
 H100 = DeviceDescription(

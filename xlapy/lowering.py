@@ -14,6 +14,8 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision
 from xlapy.passes.pipeline import Pipeline
 from xlapy.program import Program, SequentialThunk
+from xlapy.runtime.autotuner import Autotuner
+from xlapy.runtime.backends import get_backend
 from xlapy.runtime.interpreter import InterpreterRunner
 
 
@@ -22,14 +24,23 @@ class Lowering:
         """Takes over `module`."""
         self.planner = Planner(device, options)
         self.pipeline = Pipeline(self.planner)
+        is_steered = options.holds_code or options.device or options.fusion_fuel is not None
+        self.is_tuned = device.is_attached and options.autotune_seconds > 0 and not is_steered
         expand_meaningless_ops(module)
         self.module, self.signature, self.visible = module, *lower_signature(module, options)
 
-    @cached_property
-    def optimised(self) -> tuple[Module, list[Decision]]:
+    def _optimise(self, tuning_seconds: float) -> tuple[Module, list[Decision]]:
+        if self.is_tuned:
+            self.pipeline.tuner = Autotuner(get_backend("cuda"), self.planner, tuning_seconds)
         return self.pipeline.run(self.module), self.pipeline.decisions
 
+    @cached_property
+    def optimised(self) -> tuple[Module, list[Decision]]:
+        """After a warm start this retraces the passes, with the autotuner's cached answers."""
+        return self._optimise(0)
+
     def program(self) -> Program:
+        self.optimised = self._optimise(self.planner.options.autotune_seconds)
         return emit_program(self.optimised[0], self.signature, self.visible, self.planner)
 
     def interpret(self) -> tuple[Program, InterpreterRunner]:

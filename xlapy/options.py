@@ -20,6 +20,8 @@ class Options:
     deterministic: bool = False
     # Takes and returns arrays in the entry's declared layouts, not row-major.
     entry_layouts: bool = False
+    # About how long `compile` may spend timing rival plans on the GPU. 0 leaves all to the model.
+    autotune_seconds: float = 10
     # Names of passes and of algebraic rules to leave out.
     disable: tuple[str, ...] = ()
     # What to plan for, if not the processor that the backend runs on.

@@ -16,7 +16,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from xlapy.hlo.shape import AnyShape, TupleShape, leaves
+from xlapy.hlo.shape import AnyShape, Dims, TupleShape, leaves
+
+
+class TensorMap(NamedTuple):
+    """Describes an array to the copy engine, in elements and with the fastest axis first."""
+
+    element_bytes: int
+    offset: int
+    dims: Dims
+    strides: Dims
+    box: Dims  # What one copy fetches.
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Kernel:
     blocks: int
     threads: int
     seconds: float = field(default=0, compare=False)  # As the cost model predicts.
+    # The parameters after its buffers: each describes the buffer at some position.
+    tensor_maps: tuple[tuple[int, TensorMap], ...] = field(default=(), repr=False)
 
 
 def _steering_kernel(name: str, dtype: str) -> Kernel:

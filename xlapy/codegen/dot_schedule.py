@@ -1,12 +1,11 @@
-"""The schedule of a product: a pipeline, and then an epilogue.
+"""The schedules of a product: a sweep on tensor cores, and then an epilogue.
 
-    stage the first steps
-    for each step:  wait for its operands; start its product; stage a later step meanwhile
-    pass the totals through shared memory, and compute the outputs from them
+    dot       stage the first steps
+              for each step:  wait for its slabs; start its product; stage a later step meanwhile
+    skinny    for each step:  compute both operands in registers, and multiply them
 
-An operand that is only a view of an input is copied asynchronously. Any other comes from the
-elemental emitter, so a prologue such as dequantisation is computed on the way to shared memory.
-The detour at the end turns the tensor cores' scattered totals into whole vectors.
+Both end by passing their totals through shared memory. That turns the tensor cores' scattered
+totals into whole vectors, and it is where the warps of a skinny product add theirs up.
 
 XLA counterpart: the Triton GEMM emitter.
 """
@@ -16,139 +15,139 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from xlapy.codegen.elemental import Emitter
+from xlapy.codegen.staging import Ring, operand_value
 from xlapy.codegen.writer import Scope
-from xlapy.indexing import simplify
-from xlapy.indexing.expression import add_terms
-from xlapy.passes.fusion.accesses import Accesses, Staged
-from xlapy.passes.fusion.dot_plan import PANEL, SIDES, VECTORS, WARPGROUP, DotPlan
-from xlapy.passes.fusion.reads import Lane, Step, lanes_of, locate, split_lanes
+from xlapy.hlo.element_type import ElementType
+from xlapy.hlo.graph import Instruction
+from xlapy.indexing import Expression, constant, simplify
+from xlapy.passes.fusion.accesses import Accesses, metadata_read
+from xlapy.passes.fusion.dot_plan import SIDES, DotPlan, ProductPlan, SkinnyPlan
+from xlapy.passes.fusion.reads import Lane, Read, Step, lanes_of, split_lanes, substituted
+from xlapy.passes.fusion.slabs import PANEL, VECTORS, WARPGROUP, Slab
+
+
+class Finished(NamedTuple):
+    """A block's totals, and the shared memory through which they leave."""
+
+    totals: str
+    shared: str
+    dtype: ElementType
+    parts: int = 1  # One for each warp, if they are still to be added up.
+
+
+def zeros(emitter: Emitter, scope: Scope, hint: str, dtype: ElementType, over: Expression) -> str:
+    return emitter.code.let(scope, hint, f"broadcast({dtype}(0), {emitter.addressing.spell(over)})")
+
+
+def panel_of(thread: Expression, slab: Slab) -> Expression:
+    """Where the lines of a thread's warpgroup begin."""
+    return simplify(thread // WARPGROUP * PANEL * slab.depth + slab.start)
+
+
+def transposes(**slabs: Slab) -> list[str]:
+    return [f"{name}_transposed=True" for name, slab in slabs.items() if slab.is_transposed]
 
 
 class DotSchedule:
     def __init__(self, emitter: Emitter, accesses: Accesses, plan: DotPlan) -> None:
-        self.emitter, self.plan, self.staged = emitter, plan, accesses.staged
+        self.emitter, self.plan, self.accesses = emitter, plan, accesses
         self.code, self.top, self.addressing = emitter.code, emitter.code.top, emitter.addressing
-        ((self.product,),) = accesses.stages
         size = plan.shared_bytes * 8 // plan.dtype.bits
-        self.ring = self.code.let(self.top, "ring", f"shared_array({plan.dtype}, {size})")
+        self.shared = self.code.let(self.top, "ring", f"shared_array({plan.dtype}, {size})")
+        self.ring = Ring(emitter, self.shared, accesses.staged, plan.slots)
 
-    def _slot(self, scope: Scope, step: str) -> str:
-        plan = self.plan
-        return self.code.let(scope, "slot", f"s32({step}) % {plan.slots} * {plan.slot_elements}")
+    def multiply(self) -> Finished:
+        plan, code, top, step = self.plan, self.code, self.top, self.plan.step
+        with code.block(f"for {step.name} in range({plan.ahead}):", step, top) as body:
+            self.ring.stage(body, step.name)
+            self.ring.commit(body)
+        top.comment(f"Multiply one step while staging the one that is {plan.ahead} further on.")
+        totals = zeros(self.emitter, top, "totals", plan.total_type, lanes_of(plan.fragment))
+        metadata = plan.is_sparse and code.let(top, "metadata", self._metadata(constant(0)))
+        header = f"for {step.name} in range({plan.ahead}, {plan.ahead + plan.steps}):"
+        turn = Step(step.name, plan.ahead + plan.steps)
+        with code.block(header, turn, top) as body:
+            current = code.let(body, "current", f"s32({step.name}) - {plan.ahead}")
+            self.ring.wait(body, current, plan.ahead - 1)
+            body.add("cuda.syncthreads()")
+            multiply = self._start_product if plan.on_tensor_cores else self._multiply_add
+            multiply(body, totals, self.ring.slot(body, current), *[metadata] * plan.is_sparse)
+            if plan.ahead < plan.steps:
+                with code.block(f"if {step.name} < {plan.steps}:", step, body) as later:
+                    self.ring.stage(later, step.name)
+            self.ring.commit(body)
+            upcoming = metadata and self._metadata(turn - plan.ahead + 1)
+            if plan.on_tensor_cores:
+                body.add(f"{totals} = wait_for_products({totals}, {plan.unfinished})")
+            body.lines += [f"{metadata} = {upcoming}"] * plan.is_sparse
+        if plan.unfinished:
+            top.add(f"{totals} = wait_for_products({totals}, 0)")
+        top.comment(f"Regroup the {math.prod(plan.tile)} totals, so that a thread has neighbours.")
+        tile = code.let(top, "finished", f"recycle({self.shared}, {plan.held_type})")
+        return Finished(f"{plan.held_type}({totals})", tile, plan.held_type)
 
-    def _first(self, side: int) -> int:
-        """Where an operand begins in a slot."""
-        return side * self.plan.tile[0] * self.plan.depth
+    def _metadata(self, step: Expression) -> str:
+        x, index, _ = metadata_read(self.accesses.stages[0][0], self.plan)
+        read = Read(x, substituted(index, {self.plan.step: step}))
+        return self.emitter.run(self.emitter.values([read]))[0]
 
-    def _place(self, side: int, slot: str) -> tuple[str, str]:
-        """The start and lanes of what a thread stages. Only the start needs the swizzle."""
-        plan, place = self.plan, self.plan.stagings[side].place
-        lanes = add_terms(
-            (atom, factor)
-            for atom, factor in split_lanes(place).lanes.terms
-            if factor == 1 or factor % (8 * plan.depth) == 0
-        )
-        start = place - lanes + self._first(side)
-        swizzled = self.addressing.once(
-            ("swizzled", side),
-            self.top,
-            f"{SIDES[side]}_place",
-            lambda: f"swizzle({self.ring}, {self.addressing.spell(start)})",
-        )
-        return f"{slot} + {swizzled}", self.addressing.spell(lanes)
+    def _start_product(self, body: Scope, totals: str, slot: str, *metadata: object) -> None:
+        tall, wide = self.plan.slab(self.plan.tall), self.plan.slab(1 - self.plan.tall)
+        starts = self.addressing.named(panel_of(self.plan.thread, tall), "panel"), wide.start
+        arguments = [totals, self.shared, *(f"{slot} + s32({start})" for start in starts)]
+        arguments += [*transposes(tall=tall, wide=wide), *(f"metadata={m}" for m in metadata)]
+        body.add(f"{totals} = start_product({', '.join(arguments)})")
 
-    def _copy(self, staged: Staged, place: str, places: str) -> str:
-        assert staged.source is not None
-        x, index, where = staged.source
-        start, lanes, aligned = split_lanes(locate(index, x.array.dims)[0])
-        source = self.emitter.buffers[x], self.addressing.named(start, "start")
-        arguments = [self.ring, place, places, *source, self.addressing.spell(lanes), str(aligned)]
-        arguments += [f"where={self.addressing.condition(where)}"] if where else []
-        return f"copy_async({', '.join(arguments)})"
-
-    def _stage(self, scope: Scope) -> None:
-        plan, slot, stores = self.plan, self._slot(scope, self.plan.step.name), []
-        # Copies go first and stores last, so that all the loads are in flight together.
-        for side, staged in sorted(enumerate(self.staged), key=lambda pair: not pair[1].source):
-            place, lanes = self._place(side, slot)
-            if staged.source:
-                scope.add(self._copy(staged, place, lanes), f"{staged.read.operand.shape}")
-                continue
-            (value,) = self.emitter.run(self.emitter.values([staged.read]))
-            if staged.read.operand.array.dtype is not plan.dtype:
-                value = f"{plan.dtype}({value})"
-            if staged.read.where:
-                value = f"select({self.addressing.condition(staged.read.where)}, {value}, 0)"
-            vector = plan.depth // VECTORS
-            stores.append(f"store({self.ring}, {place}, {value}, {lanes}, aligned={vector})")
-        scope.lines += stores
-
-    def _start_product(self, body: Scope, totals: str) -> None:
-        plan, slot = self.plan, self._slot(body, f"{self.plan.step.name} - {self.plan.ahead}")
-        if not plan.on_tensor_cores:
-            return self._multiply_add(body, totals, slot)
-        tall, wide = plan.tall, 1 - plan.tall
-        panel = simplify(plan.thread // WARPGROUP * PANEL * plan.depth + self._first(tall))
-        starts = self.addressing.named(panel, "panel"), str(self._first(wide))
-        arguments = [totals, self.ring, *(f"{slot} + s32({start})" for start in starts)]
-        for name, side in ("tall", tall), ("wide", wide):
-            arguments += [f"{name}_transposed=True"] * plan.stagings[side].is_transposed
-        return body.add(f"{totals} = start_product({', '.join(arguments)})")
-
-    def _multiply_add(self, body: Scope, totals: str, slot: str) -> None:
+    def _multiply_add(self, body: Scope, totals: str, slot: str, *_: object) -> None:
         """A thread loads a vector of the sweep from each of its lines, and uses it many times."""
         plan, spell, tiles = self.plan, self.addressing.spell, []
         term, vector = Lane("term", plan.depth // VECTORS, 0), Step("step2", VECTORS, plan.step)
         with self.code.loop(vector, body) as inner:
             for side, line in zip((plan.tall, 1 - plan.tall), plan.fragment, strict=True):
-                place = line * plan.depth + vector * term.range.size + term + self._first(side)
-                start, lanes, _ = split_lanes(simplify(place))
-                where = f"{slot} + swizzle({self.ring}, {spell(start)}), {spell(lanes)}"
-                text = f"load({self.ring}, {where}, aligned={term.range.size})"
+                place = line * plan.depth + vector * term.range.size + term + plan.slab(side).start
+                start, lanes, _aligned = split_lanes(simplify(place))
+                where = f"{slot} + swizzle({self.shared}, {spell(start)}), {spell(lanes)}"
+                text = f"load({self.shared}, {where}, aligned={term.range.size})"
                 tiles.append(self.code.let(inner, SIDES[side], text))
             inner.add(f"{totals} = fma_lanes({', '.join(tiles)}, {totals})")
 
-    def multiply(self) -> str:
-        """Runs the pipeline, and returns the name of the totals."""
-        plan, code, top, step = self.plan, self.code, self.top, self.plan.step
-        with code.block(f"for {step.name} in range({plan.ahead}):", step, top) as body:
-            self._stage(body)
-            body.add("commit_copies()")
-        top.comment(f"Multiply one step while staging the one that is {plan.ahead} further on.")
-        lanes = lanes_of(plan.fragment)
-        zeros = f"broadcast({plan.total_type}(0), {self.addressing.spell(lanes)})"
-        totals = code.let(top, "totals", zeros)
-        body = Scope(f"for {step.name} in range({plan.ahead}, {plan.ahead + plan.steps}):")
-        body.add(f"wait_for_copies({plan.ahead - 1})")
-        body.add("cuda.syncthreads()")
-        self._start_product(body, totals)
-        if plan.ahead < plan.steps:
-            with code.block(f"if {step.name} < {plan.steps}:", step, body) as later:
-                self._stage(later)
-        body.add("commit_copies()")
-        if plan.on_tensor_cores:
-            body.add(f"{totals} = wait_for_products({totals}, {plan.unfinished})")
-        top.lines.append(body)
-        if plan.unfinished:
-            top.add(f"{totals} = wait_for_products({totals}, 0)")
-        return totals
 
-    @contextmanager
-    def epilogue(self, totals: str) -> Iterator[Scope]:
-        """A loop in which the product's value is known at the plan's position."""
-        plan, code, top, access = self.plan, self.code, self.top, self.addressing.access
-        x, held = self.product, plan.held_type
-        own = plan.fragment[plan.tall], plan.fragment[1 - plan.tall]
-        top.comment(f"Regroup the {math.prod(plan.tile)} totals, so that a thread has neighbours.")
-        tile = code.let(top, "finished", f"recycle({self.ring}, {held})")
-        top.add(access("store", tile, plan.result_place(own), (), f"{held}({totals})"))
-        top.add("cuda.syncthreads()")
-        with code.loop(plan.write_step, top) as body:
-            value = access("load", tile, plan.result_place(plan.in_tile), ())
-            value = value if held is x.array.dtype else f"{x.array.dtype}({value})"
-            name = code.let(body, x.name, value, f"{x.shape} {x.op.opcode}")
-            (position,) = plan.positions
-            code.scope_of(position).values[x, position] = [name]
-            yield body
+def multiply_skinny(emitter: Emitter, x: Instruction, plan: SkinnyPlan) -> Finished:
+    code, top, operands = emitter.code, emitter.code.top, []
+    rows, columns = (lanes_of([line]) for line in plan.fragment)
+    totals = zeros(emitter, top, "totals", plan.total_type, rows + columns)
+    with code.loop(plan.step, top) as body:
+        for side in plan.tall, 1 - plan.tall:
+            value = operand_value(emitter, plan.operand(x, side).at(*plan.share(side)), plan.dtype)
+            over = emitter.addressing.spell(lanes_of(plan.share(side)))
+            operands.append(code.let(body, SIDES[side], f"broadcast({value}, {over})"))
+        body.add(f"{totals} = warp_product({totals}, {', '.join(operands)})")
+    top.comment("Each warp has swept a part. Their totals meet in shared memory.")
+    size = plan.warps * plan.result_elements
+    tile = code.let(top, "finished", f"shared_array({plan.total_type}, {size})")
+    return Finished(totals, tile, plan.total_type, plan.warps)
+
+
+@contextmanager
+def epilogue(
+    emitter: Emitter, x: Instruction, plan: ProductPlan, finished: Finished
+) -> Iterator[Scope]:
+    """A loop in which the value of the product `x` is known at the plan's position."""
+    code, top, access = emitter.code, emitter.code.top, emitter.addressing.access
+    totals, tile, dtype, parts = finished
+    own = plan.fragment[plan.tall], plan.fragment[1 - plan.tall]
+    place = plan.result_place(own) + plan.thread // 32 * plan.result_elements * (parts > 1)
+    top.add(access("store", tile, simplify(place), plan.within_tile(own), totals))
+    top.add("cuda.syncthreads()")
+    with code.loop(plan.write_step, top) as body:
+        place = plan.result_place(plan.in_tile) + Lane("warp", parts, 2) * plan.result_elements
+        value = access("load", tile, simplify(place), plan.within_tile(plan.in_tile))
+        value = f"reduce_lanes(add, {value}, warp)" if parts > 1 else value
+        value = value if dtype is x.array.dtype else f"{x.array.dtype}({value})"
+        name = code.let(body, x.name, value, f"{x.shape} {x.op.opcode}")
+        (position,) = plan.positions
+        code.scope_of(position).values[x, position] = [name]
+        yield body

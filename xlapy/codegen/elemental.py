@@ -18,13 +18,15 @@ from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Names, Scope, Writer, indented
 from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
-from xlapy.hlo.element_type import ElementType
+from xlapy.hlo.element_type import BF16, F16, ElementType
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.ops.reduction import simple_combiner
+from xlapy.hlo.ops.sparse import Densify
 from xlapy.indexing import Index
 from xlapy.passes.contract_multiply_add import is_contracted
 from xlapy.passes.fusion.priority_fusion import is_fusible
 from xlapy.passes.fusion.reads import CHOOSING, SWEEPING, Loaded, Read, locate, reads, serial_sweep
+from xlapy.program import TensorMap
 
 # A generator yields the reads that it needs and is sent their values, so nothing recurses.
 Emission = Generator[Read, list[str], list[str]]
@@ -37,6 +39,12 @@ class Emitter:
         self.buffers, self.code = buffers, Writer(names)
         self.addressing = Addressing(self.code, index_type)
         self.functions: dict[Computation, tuple[str, list[str]]] = {}  # Name and definition.
+        self.tensor_maps: dict[tuple[str, TensorMap], str] = {}  # The parameter for each.
+
+    def tensor_map(self, x: Instruction, description: TensorMap) -> str:
+        if (key := (self.buffers[x], description)) not in self.tensor_maps:
+            self.tensor_maps[key] = self.code.names(f"{self.buffers[x]}_map")
+        return self.tensor_maps[key]
 
     def run(self, emission: Emission) -> list[str]:
         stack: list[tuple[Emission, Scope | None, object]] = [(emission, None, None)]
@@ -81,6 +89,11 @@ class Emitter:
                 buffer = self.buffers[x]
                 text = self.addressing.access("load", buffer, *locate(index, x.array.dims))
                 return [self.code.let(scope, f"{buffer}_tile", text)]
+            case ops.Convert(dtype) if self._is_unpacked(x.operands[0], dtype):
+                (y,), access = x.operands, self.addressing.access
+                return let(
+                    access("load_as", self.buffers[y], *locate(index, y.array.dims), f"{dtype}")
+                )
             case ops.Constant():
                 return [spell_constant(x.op.value)]
             case ops.Iota(shape, axis):
@@ -96,11 +109,18 @@ class Emitter:
         values = yield from self.values(operands)
         if isinstance(x.op, ops.Pointwise):
             return let(spell_pointwise(x, values))
+        if isinstance(x.op, Densify):
+            return let(f"densify({', '.join(values)}, {self.addressing.spell(index[-1])})")
         if isinstance(x.op, CHOOSING):
             while len(values) > 1:
                 condition = self.addressing.condition(operands[len(values) - 2].where)
                 values[-2:] = let(f"select({condition}, {values[-2]}, {values[-1]})")
         return values
+
+    def _is_unpacked(self, x: Instruction, dtype: ElementType) -> bool:
+        """Whether a conversion takes small integers straight from memory to 16-bit floats."""
+        is_small = x.array.dtype.is_integer and x.array.dtype.bits <= 8
+        return isinstance(x.op, ops.Parameter) and is_small and dtype in (BF16, F16)
 
     def _multiply_add(self, x: Instruction, index: Index) -> Emission:
         side = int(not is_contracted(x.operands[0]))

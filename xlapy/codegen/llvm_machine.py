@@ -33,6 +33,7 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import F32, F64, PRED, ElementType, integer_type
 
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+TENSOR_MAP = ir.ArrayType(I64, 16)
 
 TARGET: ContextVar[str] = ContextVar("target")  # What the kernel is being built for.
 

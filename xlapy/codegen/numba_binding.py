@@ -23,9 +23,9 @@ from numba.core.datamodel import PrimitiveModel, register_default
 from numba.core.errors import TypingError
 from numba.core.typing.templates import Signature
 
-from xlapy.codegen.language.tile import Buffer, Machine, Tile
-from xlapy.codegen.llvm_machine import I1, I8, LlvmMachine, tile_type
-from xlapy.hlo.element_type import BY_NUMPY, ElementType
+from xlapy.codegen.language.tile import Buffer, Machine, TensorMap, Tile
+from xlapy.codegen.llvm_machine import I1, I8, TENSOR_MAP, LlvmMachine, tile_type
+from xlapy.hlo.element_type import BY_NUMPY, U8, ElementType
 
 _OPERATOR_NAMES = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift eq ne lt le gt ge"
 OPERATORS = [getattr(operator, name) for name in _OPERATOR_NAMES.split()]
@@ -58,7 +58,8 @@ class TileType(LanguageType):
 
 class BufferType(LanguageType):
     def __init__(self, kind: type[Buffer], dtype: ElementType) -> None:
-        super().__init__(f"{kind.__name__}_{dtype}", (kind, dtype), I8.as_pointer())
+        pointee = TENSOR_MAP if kind is TensorMap else I8
+        super().__init__(f"{kind.__name__}_{dtype}", (kind, dtype), pointee.as_pointer())
 
     def wrap(self, data: Any) -> Any:
         kind, dtype = self.key
@@ -210,7 +211,8 @@ def load_kernel(source: str, name: str) -> tuple[FunctionType, tuple[Any, ...]]:
     exec(compile(source, filename, "exec", dont_inherit=True), scope)
     kernel = scope[name]
     bound = {key: _Bound(CallableType(x)) if callable(x) else x for key, x in scope.items()}
-    kinds = [types.int64 if x is int else _type_of(x) for x in kernel.__annotations__.values()]
+    bare = {int: types.int64, TensorMap: BufferType(TensorMap, U8)}
+    kinds = [bare.get(x) or _type_of(x) for x in kernel.__annotations__.values()]
     return FunctionType(kernel.__code__, bound), tuple(kinds)
 
 

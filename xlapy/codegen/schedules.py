@@ -9,7 +9,7 @@ asking the elemental emitter for values at the indices of its plan.
 | update | compute the updates and their places, then store or combine them |
 | scan | step along a line with a running total, storing as it goes |
 | row, column | for each stage: sweep, combine across the team; then a sweep that stores |
-| dot | stage operands and multiply them on tensor cores, then store; see `dot_schedule.py` |
+| dot, skinny | multiply on tensor cores, then store; see `dot_schedule.py` |
 
 XLA counterpart: LoopFusion, TransposeFusion, ScatterFusion and ReductionFusion. XLA has no scan
 schedule, and expands a cumulative sum into a tree of windows.
@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from xlapy.codegen.dot_schedule import DotSchedule
+from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
@@ -37,7 +37,7 @@ from xlapy.indexing import (
 )
 from xlapy.indexing.expression import add_terms
 from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep, updater
-from xlapy.passes.fusion.dot_plan import DotPlan
+from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
 from xlapy.passes.fusion.plans import ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import Lane, Read, Step, guard, substituted
 
@@ -55,9 +55,14 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
         _emit_update(emitter, accesses, plan, outputs)
     elif isinstance(plan, ScanPlan):
         _emit_scan(emitter, accesses, plan, outputs)
-    elif isinstance(plan, DotPlan):
-        dot = DotSchedule(emitter, accesses, plan)
-        with dot.epilogue(dot.multiply()) as body:
+    elif isinstance(plan, DotPlan | SkinnyPlan):
+        ((x,),) = accesses.stages
+        finished = (
+            DotSchedule(emitter, accesses, plan).multiply()
+            if isinstance(plan, DotPlan)
+            else multiply_skinny(emitter, x, plan)
+        )
+        with epilogue(emitter, x, plan, finished) as body:
             _emit_writes(emitter, accesses.writes, outputs, body)
     else:
         _emit_writes(emitter, accesses.writes, outputs, emitter.code.top)

@@ -68,10 +68,22 @@ def _emit(
     parameters += [f"{buffer}: Output[{x.array.dtype}]," for x, buffer in outputs.items()]
     shapes = [x.shape for x in (*inputs, *outputs)]
     parameters = [f"{text}  # {shape}" for text, shape in zip(parameters, shapes, strict=True)]
+    for (buffer, (_, _, dims, strides, box)), parameter in emitter.tensor_maps.items():
+        parameters.append(
+            f"{parameter}: TensorMap,  # {buffer} as {dims} by {strides}, {box} a box"
+        )
+    maps = tuple(
+        ([*inputs.values(), *outputs.values()].index(b), m) for b, m in emitter.tensor_maps
+    )
     title = f"{plan.schedule.title()} schedule, tiles of {plan.repeats} x {plan.width} elements"
     task = list(emitter.code.top.render())
     return wrap_task(
-        Kernel(name, "", plan.blocks, plan.threads), title, parameters, task, emitter, device
+        Kernel(name, "", plan.blocks, plan.threads, tensor_maps=maps),
+        title,
+        parameters,
+        task,
+        emitter,
+        device,
     )
 
 

@@ -5,15 +5,16 @@ XLA counterpart: GpuCompiler::OptimizeHloModule.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from xlapy.errors import ArgumentError
 from xlapy.hlo import ops
-from xlapy.hlo.graph import Computation, Module
+from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.verifier import verify
 from xlapy.passes.algebraic_simplifier import RULES
+from xlapy.passes.autotuning import Tuner, no_tuner, plan_question, shortlist, split_question
 from xlapy.passes.call_inliner import inline_calls
 from xlapy.passes.canonicalize_control_flow import canonicalize_control_flow
 from xlapy.passes.constant_folding import fold_constants
@@ -24,9 +25,12 @@ from xlapy.passes.expanders import expand
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
+from xlapy.passes.fusion.region import Region
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
 from xlapy.passes.rewrite import rewrite
+from xlapy.passes.sparse_dot import recognise_sparse_dot
+from xlapy.passes.split_dots import plausible_parts, split_dot
 from xlapy.passes.split_reductions import split_reduction
 from xlapy.passes.unroll_loops import annotate_trip_counts, unroll_loops
 from xlapy.passes.zero_sized import remove_empty_work
@@ -60,8 +64,8 @@ def _in_kernels(run: Callable[[Computation], object]) -> Callable[[Module], obje
 
 
 class Pipeline:
-    def __init__(self, planner: Planner) -> None:
-        self.planner, self.disabled = planner, planner.options.disable
+    def __init__(self, planner: Planner, tuner: Tuner = no_tuner, skip: Iterable[str] = ()) -> None:
+        self.planner, self.tuner, self.disabled = planner, tuner, (*planner.options.disable, *skip)
         self.decisions: list[Decision] = []
         self.simplifiers: dict[str, Callable[[Computation], bool]] = {
             "algebraic_simplifier": partial(
@@ -74,12 +78,17 @@ class Pipeline:
         prepare = partial(prepare_operands, device=planner.device)
         pack = [partial(match, device=planner.device) for match in (pack_dot, pack_convolution)]
         self.passes = [
+            Pass(
+                "recognise_sparse_dots",
+                _everywhere(partial(rewrite, matches=[recognise_sparse_dot])),
+            ),
             Pass("inline_calls", inline_calls, optional=False),
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("unroll_loops", _everywhere(unroll_loops)),
             Pass("prepare_operands", _in_kernels(partial(rewrite, matches=[prepare]))),
+            Pass("split_dots", self.split_dots),
             Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
             *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=pack)))]
             * (not planner.device.is_gpu),
@@ -91,8 +100,10 @@ class Pipeline:
             Pass("dce", _everywhere(eliminate_dead_code), optional=False),
             Pass("contract_multiply_add", _in_kernels(contract_multiply_add)),
             Pass("priority_fusion", self.fuse, optional=False),
+            Pass("tune_plans", self.tune_plans),
         ]
         known = [
+            "tensor_cores",
             *(p.name for p in self.passes if p.optional),
             *self.simplifiers,
             *(r.name for r in RULES),
@@ -119,6 +130,32 @@ class Pipeline:
             changes = [step(computation) for step in steps]
             if not any(changes):
                 break
+
+    def _instructions(self, module: Module) -> list[Instruction]:
+        return [x for computation in kernel_computations(module) for x in computation.post_order()]
+
+    def split_dots(self, module: Module) -> None:
+        counts = {x: plausible_parts(x, self.planner.device) for x in self._instructions(module)}
+        if self.tuner is not no_tuner:
+            optimise = Pipeline(self.planner, skip=("prepare_operands", "split_dots")).run
+            dots = [x for x in counts if len(counts[x]) > 1]
+            questions = [split_question(x, counts[x], self.planner, optimise) for x in dots]
+            for x, answer in zip(dots, self.tuner(questions), strict=True):
+                counts[x] = [int(answer or counts[x][0])]
+        for x, (parts, *_) in counts.items():
+            split_dot(x, parts)
+
+    def tune_plans(self, module: Module) -> None:
+        if self.tuner is no_tuner:
+            return
+        asked = {x: q for x in self._instructions(module) if (q := plan_question(x, self.planner))}
+        for x, answer in zip(asked, self.tuner(list(asked.values())), strict=True):
+            if answer and isinstance(x.op, ops.Fusion):
+                plan = shortlist(Region.of_computation(x.op.callee), self.planner)[answer]
+                x.op, x.name = (
+                    replace(x.op, plan=plan),
+                    f"{plan.schedule}_{x.name.partition('_')[2]}",
+                )
 
     def fuse(self, module: Module) -> None:
         fuel = self.planner.options.fusion_fuel

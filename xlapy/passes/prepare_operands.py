@@ -18,8 +18,8 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo import builder, ops
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
+from xlapy.hlo.ops.sparse import Densify
 from xlapy.passes.fusion.accesses import geometry
-from xlapy.passes.fusion.dot_plan import PANEL
 from xlapy.passes.fusion.dot_planner import (
     free_axes,
     operand_type,
@@ -27,6 +27,7 @@ from xlapy.passes.fusion.dot_planner import (
     suits_dot_schedule,
 )
 from xlapy.passes.fusion.reads import operand_maps
+from xlapy.passes.fusion.slabs import PANEL
 
 FEWEST_USES = 32  # Of each element, for a pass over an operand to have a chance of paying.
 FEWEST_TERMS = 1 << 24  # For the product to outlast a launch.
@@ -34,6 +35,8 @@ FEWEST_TERMS = 1 << 24  # For the product to outlast a launch.
 
 def prepare_operands(x: Instruction, device: DeviceDescription) -> Instruction | None:
     if not suits_dot_schedule(x, device) or math.prod(geometry(x)) < FEWEST_TERMS:
+        return None
+    if isinstance(x.operands[0].op, Densify):  # It lies as sparse tensor cores want it.
         return None
     op, dtype, lines, swept = x.op, operand_type(x), product_lines(x), _innermost_swept_axes(x)
     if dtype is None or not swept:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -49,6 +50,14 @@ class Backend:
 
         return SimulatorRunner(program)
 
+    def part(self, block: Block, offset: int, size: int) -> Block:
+        """Some bytes of a block, as a block."""
+        return HostBlock.lending(block.read(offset + size)[offset : offset + size])
+
+    def time(self, runner: Runner, blocks: list[Block]) -> float:
+        """The seconds that a run takes on the device, for the autotuner."""
+        raise NotImplementedError
+
 
 class Interpreter(Backend):
     name = "interpreter"
@@ -60,7 +69,7 @@ class Cuda(Backend):
     def device(self) -> DeviceDescription:
         from xlapy.runtime.cuda.driver import gpu
 
-        return gpu().description
+        return replace(gpu().description, is_attached=True)
 
     def target(self) -> str:
         return self.device().architecture
@@ -83,6 +92,16 @@ class Cuda(Backend):
         from xlapy.runtime.cuda.graph import CudaRunner
 
         return CudaRunner(program, code)
+
+    def part(self, block: Block, offset: int, size: int) -> Block:
+        from xlapy.runtime.cuda.timing import Part
+
+        return Part(block, offset)
+
+    def time(self, runner: Runner, blocks: list[Block]) -> float:
+        from xlapy.runtime.cuda.timing import cold_seconds
+
+        return cold_seconds(runner, blocks)
 
 
 class Cpu(Backend):

@@ -1,11 +1,13 @@
 """Builds the kernels of a program: each distinct one once, from the cache or in parallel."""
 
 import multiprocessing
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor
 from functools import partial
 
 import loky
+from tqdm.auto import tqdm
 
 from xlapy.errors import DeviceError
 from xlapy.program import Kernel
@@ -14,6 +16,10 @@ from xlapy.runtime.backends import Backend
 
 # Starting a worker takes about as long as Numba needs for this many lines.
 LINES_PER_WORKER = 400
+LINES_PER_PRODUCT = 100
+IDLE_SECONDS = 5
+
+_one_build_at_a_time = threading.Lock()
 
 
 def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, bytes]:
@@ -23,26 +29,36 @@ def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, b
         for k in dict.fromkeys(kernels)
     }
     binaries = {kernel: cache.load(key) for kernel, key in keys.items()}
-    missing = sorted((k for k in keys if binaries[k] is None), key=lambda k: -len(k.source))
-    for kernel, binary in zip(missing, _build(missing, backend, target), strict=True):
+    missing = sorted((k for k in keys if binaries[k] is None), key=_effort, reverse=True)
+    built = _build(missing, backend, target)
+    shown = tqdm(built, "building kernels", len(missing), leave=False, delay=2, disable=None)
+    for kernel, binary in zip(missing, shown, strict=True):
         cache.store(keys[kernel], binary)
         binaries[kernel] = binary
     return binaries
 
 
+def _effort(kernel: Kernel) -> int:
+    """In lines. One that holds the totals of tensor cores counts for many."""
+    return kernel.source.count("\n") + LINES_PER_PRODUCT * kernel.source.count("_product(")
+
+
 def _build(kernels: list[Kernel], backend: Backend, target: str) -> Iterator[bytes]:
-    build, lines = partial(backend.build, target=target), sum(k.source.count("\n") for k in kernels)
+    build, lines = partial(backend.build, target=target), sum(map(_effort, kernels))
     workers = min(loky.cpu_count(), len(kernels), 4 * lines // LINES_PER_WORKER)
     saved = lines * (1 - 1 / max(workers, 1))
     # A daemon, such as a worker of a user's own pool, may not start processes.
     if saved < LINES_PER_WORKER or multiprocessing.current_process().daemon:
         yield from map(build, kernels)
         return
-    # loky's workers do not import `__main__`, so a script needs no guard.
-    pool = loky.ProcessPoolExecutor(workers)
-    try:
-        yield from pool.map(build, kernels)
-    except BrokenExecutor as error:
-        raise DeviceError("a process that was building kernels died") from error
-    finally:
-        pool.shutdown(kill_workers=True)
+    # loky's workers do not import `__main__`, so a script needs no guard. They stay for a moment,
+    # since the autotuner builds in several rounds.
+    with _one_build_at_a_time:
+        pool = loky.get_reusable_executor(workers, timeout=IDLE_SECONDS)
+        try:
+            yield from pool.map(build, kernels)
+        except BaseException as error:
+            pool.shutdown(kill_workers=True)
+            if isinstance(error, BrokenExecutor):
+                raise DeviceError("a process that was building kernels died") from error
+            raise

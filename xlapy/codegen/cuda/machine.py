@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -11,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from xlapy.codegen.language.arithmetic import add
-from xlapy.codegen.language.tile import Address, Input, Shared, Tile, cast
+from xlapy.codegen.language.tile import Address, Input, Shared, Static, Tile, cast
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I8,
@@ -19,26 +20,42 @@ from xlapy.codegen.llvm_machine import (
     I32,
     I64,
     TARGET,
+    TENSOR_MAP,
     LlvmMachine,
     Run,
     scalar_type,
     tile_type,
     vector_type,
 )
-from xlapy.hlo.element_type import BF16, F16, F32, U32, U64, ElementType
+from xlapy.hlo.element_type import BF16, F16, F32, U16, U32, U64, ElementType
 
 VECTOR_BYTES = 16
 SHARED_MEMORY = 3  # Its address space.
 FLOAT = ir.FloatType()
 
 
+class _ByValue(ir.values.ArgumentAttributes):  # type: ignore[misc]
+    def _to_list(self, *_: Any) -> list[str]:
+        return ["byval", "align 64"]  # NVVM's parser is older than llvmlite's spelling.
+
+
 class CudaMachine(LlvmMachine):
     def __init__(self, builder: Any) -> None:
         super().__init__(builder)
-        # No two parameters of a kernel overlap: an in-place update takes one for both sides.
-        for argument in builder.function.args[1:]:  # The first is Numba's return slot.
-            if isinstance(argument.type, ir.PointerType):
+        for position, argument in enumerate(builder.function.args[1:], 1):  # After Numba's own.
+            if argument.type == TENSOR_MAP.as_pointer():
+                self._pass_by_value(position)
+            elif isinstance(argument.type, ir.PointerType):
+                # No two parameters overlap: an in-place update takes one for both sides.
                 argument.add_attribute("noalias")
+
+    def _pass_by_value(self, position: int) -> None:
+        """Makes a parameter `__grid_constant__`, so that the copy engine can read it in place."""
+        kernel, module = self.builder.function, self.builder.module
+        if not isinstance(kernel.args[position].attributes, _ByValue):
+            kernel.args[position].attributes = _ByValue()
+            annotation = [kernel, "grid_constant", module.add_metadata([I32(position)])]
+            module.add_named_metadata("nvvm.annotations", annotation)
 
     def asm(
         self, text: str, constraints: str, result: Any, *arguments: Any, pure: bool = True
@@ -117,53 +134,55 @@ class CudaMachine(LlvmMachine):
         x, builder = operands[0], self.builder
         if x.size % 2:
             return None
-        kind = vector_type(I32, x.size // 2)
-
-        def twice(value: float) -> Any:
-            return I32(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
-
-        def fma(*words: Any) -> Any:
-            return self.asm(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", "=r,r,r,r", I32, *words)
-
-        def convert(word: Any) -> Any:
-            # From `unit` up a float counts in ones, so an integer can be ored into its mantissa.
-            # The top bit goes by itself, since it may be negative, and bf16 has no room for it.
-            unit, top = 2 ** ml_dtypes.finfo(dtype.numpy).nmant, 1 << x.dtype.bits - 1
-            text = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # a & b | c
-            rest, high = (
-                self.asm(text, "=r,r,r,r", I32, word, I32(mask * 0x10001), twice(unit))
-                for mask in (top - 1, top)
-            )
-            if x.dtype.kind == "signed":
-                return fma(high, twice(-1), rest)
-            return fma(fma(high, twice(1), twice(-2 * unit)), twice(1), rest)
-
+        fma, kind = partial(self._packed_fma, dtype), vector_type(I32, x.size // 2)
         forms: dict[str, Callable[..., Any]] = {
-            "add": lambda a, b: fma(a, twice(1), b),
-            "subtract": lambda a, b: fma(b, twice(-1), a),
-            "multiply": lambda a, b: fma(a, b, twice(-0.0)),
-            "convert": convert,
+            "add": lambda a, b: fma(a, 1.0, b),
+            "subtract": lambda a, b: fma(b, -1.0, a),
+            "multiply": lambda a, b: fma(a, b, -0.0),
+            "convert": partial(self._packed_conversion, x.dtype, dtype),
         }
-        halves = [self._in_halves(x)] if name == "convert" else [y.data for y in operands]
+        halves = [cast(x, U16).data] if name == "convert" else [y.data for y in operands]
         words = self.each(forms[name], *(builder.bitcast(y, kind) for y in halves))
         return builder.bitcast(words, tile_type(dtype, x.shape))
 
-    def _in_halves(self, x: Tile) -> Any:
-        """Words whose halves each begin with the bits of a small integer."""
-        builder = self.builder
-        if x.dtype.bits == 8 and x.size % 4 == 0:
-            words = self.elements(builder.bitcast(x.data, vector_type(I32, x.size // 4)))
-            spread = (f"prmt.b32 $0, $1, 0, {selector};" for selector in ("0x4140", "0x4342"))
-            pairs = itertools.product(words, spread)
-            return self.vector([self.asm(text, "=r,r", I32, word) for word, text in pairs])
-        mask = I32(2**x.dtype.bits - 1)  # It lets the compiler drop the extension of the sign.
-        values = [builder.and_(builder.zext(value, I32), mask) for value in self.elements(x.data)]
-        return self.vector(
-            [
-                builder.or_(a, builder.shl(b, I32(16)))
-                for a, b in zip(values[::2], values[1::2], strict=True)
-            ]
-        )
+    def _packed_fma(self, dtype: ElementType, *operands: Any) -> Any:
+        words = (I32(_twice(x, dtype)) if isinstance(x, float) else x for x in operands)
+        return self.asm(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", "=r,r,r,r", I32, *words)
+
+    def _packed_conversion(self, source: ElementType, dtype: ElementType, word: Any) -> Any:
+        """Two floats from a word whose halves each begin with the bits of a small integer."""
+        # From `unit` up a float counts in ones, so an integer can be put in its mantissa.
+        unit, top = 2.0 ** ml_dtypes.finfo(dtype.numpy).nmant, 1 << source.bits - 1
+        fma, bias = partial(self._packed_fma, dtype), top * (source.kind == "signed")
+
+        def counted(mask: int, start: float) -> Any:
+            constants = I32(mask * 0x10001), I32(_twice(start, dtype))
+            text = "lop3.b32 $0, $1, $2, $3, 0x6A;"  # a & b ^ c
+            return self.asm(text, "=r,r,r,r", I32, word, *constants)
+
+        if top < unit:
+            return fma(counted(2 * top - 1, unit + bias), 1.0, -unit - bias)
+        rest, high = counted(top - 1, unit), counted(top, unit)  # The top bit has no room.
+        return fma(high, -1.0, rest) if bias else fma(fma(high, 1.0, -2 * unit), 1.0, rest)
+
+    def load_floats(self, at: Address, shifts: Static, source: ElementType, to: ElementType) -> Any:
+        """One byte permutation gathers each pair from the loaded words, whichever hold it."""
+        builder, runs = self.builder, list(self.runs(at, exact=False))
+        places: dict[int, tuple[Any, int]] = {}
+        if shifts.size % 2 or any(run.length % 4 for run in runs):
+            return None
+        for run in runs:
+            loaded = builder.bitcast(self.load_run(at, run), vector_type(I32, run.length // 4))
+            words = self.elements(loaded)
+            places |= {member: (words[place // 4], place % 4) for member, place in run.members}
+        pairs = []
+        for first in range(0, shifts.size, 2):
+            (a, i), (b, j), (m, n) = places[first], places[first + 1], shifts.flat[first:][:2]
+            if m != n:
+                a, b, m = builder.lshr(a, I32(int(m))), builder.lshr(b, I32(int(n))), 0
+            pair = self.asm(f"prmt.b32 $0, $1, $2, {i | 4 + j << 8};", "=r,r,r", I32, a, b)
+            pairs.append(self._packed_conversion(source, to, builder.lshr(pair, I32(int(m)))))
+        return builder.bitcast(self.vector(pairs), tile_type(to, at.shape))
 
     def spans(self, offsets: list[int], at: Address, exact: bool) -> Iterator[tuple[int, int]]:
         """A vector is a power of two of elements, aligned to its own size."""
@@ -259,6 +278,11 @@ class CudaMachine(LlvmMachine):
 
     def set_condition(self, handle: Tile, value: Tile) -> None:
         self.call("cudaGraphSetConditional", ir.VoidType(), handle.data, value.data)
+
+
+def _twice(value: float, dtype: ElementType) -> int:
+    """A word with a 16-bit float in both halves."""
+    return int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001
 
 
 def _words(size: int) -> tuple[list[Any], str, str, str]:

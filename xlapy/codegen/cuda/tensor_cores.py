@@ -6,15 +6,28 @@ kernel source serves both. Either takes 32 bytes of the sweep at a time.
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
 from typing import Any
 
 from llvmlite import ir
 
 from xlapy.codegen.cuda.machine import FLOAT, SHARED_MEMORY, CudaMachine
 from xlapy.codegen.language.matrices import swizzle
-from xlapy.codegen.language.tile import Address, Buffer, Matrix, Tile, as_tile
-from xlapy.codegen.llvm_machine import I8, I32, I64, TARGET
-from xlapy.hlo.element_type import F32, S32, ElementType
+from xlapy.codegen.language.tile import (
+    Address,
+    Barrier,
+    Box,
+    Buffer,
+    Matrix,
+    Shared,
+    Tile,
+    as_tile,
+    permute,
+    positions,
+)
+from xlapy.codegen.llvm_machine import I8, I32, I64, TARGET, vector_type
+from xlapy.hlo.element_type import F32, S32, U64, ElementType
 
 SLICES = 4  # Of 32 bytes, in a line.
 VOID = ir.VoidType()
@@ -51,17 +64,24 @@ class TensorCoreMachine(CudaMachine):
             self._shared_address(buffer.data), (place * (buffer.dtype.bits // 8)).data
         )
 
-    def _accumulate(self, text: str, totals: list[Any], letter: str, *inputs: Any) -> list[Any]:
+    def _accumulate(
+        self, text: str, totals: list[Any], *inputs: Any, touches_memory: bool = True
+    ) -> list[Any]:
         """Runs PTX that updates its first operands in place. `inputs` are numbered after them."""
         count, kind = len(totals), totals[0].type
         constraints = (
             ["=f" if kind == FLOAT else "=r"] * count
-            + [letter] * len(inputs)
+            + ["l" if x.type == I64 else "r" for x in inputs]
             + [*map(str, range(count))]
         )
         result = ir.LiteralStructType([kind] * count)
         updated = self.asm(
-            text, ",".join([*constraints, "~{memory}"]), result, *inputs, *totals, pure=False
+            text,
+            ",".join(constraints + ["~{memory}"] * touches_memory),
+            result,
+            *inputs,
+            *totals,
+            pure=False,
         )
         return [self.builder.extract_value(updated, number) for number in range(count)]
 
@@ -85,19 +105,76 @@ class TensorCoreMachine(CudaMachine):
         fence = " fence.proxy.async.shared::cta;" * self.has_wgmma
         self._statement(f"cp.async.wait_group {unfinished};{fence}")
 
+    def _thread(self) -> Tile:
+        return Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
+
+    def box_barriers(self, count: int, boxes: int) -> Any:
+        barriers, thread = Shared(U64, self.shared_array(U64, count)), self._thread()
+        with self.only_if((thread < count).data):
+            text = f"mbarrier.init.shared::cta.b64 [$0], {boxes}; fence.proxy.async.shared::cta;"
+            self._statement(text, "r,", self._element_address(barriers, thread))
+        self._statement("bar.sync 0;")
+        return barriers.data
+
+    def copy_box(self, to: Box, barrier: Barrier, source: Buffer, corner: list[Tile]) -> None:
+        size, rank = to.size * to.buffer.dtype.bits // 8, len(corner)
+        self._statement(
+            "{.reg .pred p; elect.sync _|p, -1;"
+            f" @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {size};"
+            f" @p cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f" [$0], [$2, {_registers(3, rank)}], [$1];}}",
+            "r,r,l," + "r," * rank,
+            self._element_address(to.buffer, to.start),
+            self._element_address(*barrier),
+            self.builder.ptrtoint(source.data, I64),
+            *(x.data for x in corner),
+        )
+
+    def wait_for_boxes(self, barrier: Barrier, turn: Tile) -> None:
+        # Each try sleeps for a while. After seconds of them, a fault is better than a hang.
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @p bra DONE;"
+        self._statement(
+            f"{{.reg .pred p; .reg .b32 n; {attempt} mov.u32 n, 0; AGAIN: {attempt}"
+            " add.u32 n, n, 1; setp.lt.u32 p, n, 0x10000000; @p bra AGAIN; trap; DONE: }",
+            "r,r,",
+            self._element_address(*barrier),
+            (turn & 1).data,
+        )
+
     def recycle(self, shared: Buffer, dtype: ElementType) -> Any:
         self._statement("bar.sync 0;")
         return shared.data
 
-    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix) -> Any:
-        multiply = self._wgmma if self.has_wgmma else self._mma
-        return self.vector(multiply(self.elements(totals.data), tall, wide))
+    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None) -> Any:
+        if self.has_wgmma:
+            return self.vector(self._wgmma(self.elements(totals.data), tall, wide, metadata))
+        assert metadata is None
+        return self.vector(self._mma_from_shared(self.elements(totals.data), tall, wide))
+
+    def _in_words(self, x: Tile) -> list[Any]:
+        kind = vector_type(I32, x.size * x.dtype.bits // 32)
+        return self.elements(self.builder.bitcast(x.data, kind))
+
+    def warp_product(self, totals: Tile, tall: Tile, wide: Tile) -> Any:
+        # A slice is two words of each line, and an instruction takes two tall lines.
+        count = tall.shape[-1] * tall.dtype.bits // 32
+        a, b = (positions((x.size // x.shape[-1], count)) for x in (tall, wide))
+        first, second, sums = *map(self._in_words, (tall, wide)), self.elements(totals.data)
+        for word, i, j in itertools.product(range(0, count, 2), range(0, len(a), 2), range(len(b))):
+            own = positions((len(a), len(b), 2))[i : i + 2, j].ravel()
+            words = [first[n] for n in a[i : i + 2, word : word + 2].T.flat]
+            words += [second[n] for n in b[j, word : word + 2]]
+            for n, total in zip(
+                own, self._mma(tall.dtype, [sums[n] for n in own], *words), strict=True
+            ):
+                sums[n] = total
+        return self.vector(sums)
 
     def wait_for_products(self, totals: Tile, unfinished: int) -> Any:
         if not self.has_wgmma:
             return totals.data
         text = f"wgmma.wait_group.sync.aligned {unfinished};"
-        return self.vector(self._accumulate(text, self.elements(totals.data), ""))
+        return self.vector(self._accumulate(text, self.elements(totals.data)))
 
     def _descriptors(self, matrix: Matrix) -> list[Any]:
         """For each slice: its address, and the strides between panels and between 8 lines."""
@@ -107,23 +184,30 @@ class TensorCoreMachine(CudaMachine):
         first = builder.zext(builder.lshr(builder.and_(address, I32(0x3FFFF)), I32(4)), I64)
         return [builder.add(first, I64(layout + (n * advance >> 4))) for n in range(SLICES)]
 
-    def _wgmma(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
+    def _wgmma(
+        self, totals: list[Any], tall: Matrix, wide: Matrix, metadata: Tile | None
+    ) -> list[Any]:
         dtype, count = tall.buffer.dtype, len(totals)
         name, total, depth = _spelling(dtype)
         flags = ", 1, 1" * dtype.is_float  # The signs of the operands.
         flags += f", {tall.is_transposed:d}, {wide.is_transposed:d}" * (dtype.bits == 16)
+        seconds, words, selectors = self._descriptors(wide), [], [""] * SLICES
+        if metadata is not None:  # A slice of values meets two of the wide operand.
+            later = replace(wide, start=wide.start + wide.rows * SLICES * depth)
+            seconds, depth = (seconds + self._descriptors(later))[::2], 2 * depth
+            words = self._in_words(permute(metadata, positions((2, 2)).T))
+            selectors = [f" ${count + 2 * SLICES + n // 2}, {n % 2}," for n in range(SLICES)]
         products = " ".join(
-            f"wgmma.mma_async.sync.aligned.m64n{wide.rows}k{depth}.{total}.{name}.{name}"
-            f" {_registers(0, count)}, ${count + n}, ${count + SLICES + n}, p{flags};"
-            for n in range(SLICES)
+            f"wgmma.mma_async{'.sp' * bool(words)}.sync.aligned"
+            f".m64n{wide.rows}k{depth}.{total}.{name}.{name}"
+            f" {_registers(0, count)}, ${count + n}, ${count + SLICES + n},{selector} p{flags};"
+            for n, selector in enumerate(selectors)
         )
         text = (
             "{.reg .pred p; setp.eq.u32 p, 0, 0; wgmma.fence.sync.aligned;"
             f" {products} wgmma.commit_group.sync.aligned;}}"
         )
-        return self._accumulate(
-            text, totals, "l", *self._descriptors(tall), *self._descriptors(wide)
-        )
+        return self._accumulate(text, totals, *self._descriptors(tall), *seconds, *words)
 
     def _fragments(self, matrix: Matrix, thread: Tile, first_row: Tile, part: int) -> list[Any]:
         """16 rows by one slice, as four quarters: down, then along the sweep."""
@@ -141,18 +225,22 @@ class TensorCoreMachine(CudaMachine):
         loaded = self.asm(text, "=r,=r,=r,=r,r,~{memory}", kind, address, pure=False)
         return [self.builder.extract_value(loaded, number) for number in range(4)]
 
-    def _mma(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
-        name, total, depth = _spelling(tall.buffer.dtype)
-        thread = Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
+    def _mma(self, dtype: ElementType, totals: list[Any], *words: Any) -> list[Any]:
+        """16 tall lines by 8 wide ones, over one slice."""
+        name, total, depth = _spelling(dtype)
         text = (
             f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{name}.{name}.{total}"
             f" {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
         )
+        return self._accumulate(text, totals, *words, touches_memory=False)
+
+    def _mma_from_shared(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
+        thread = self._thread()
         for part in range(SLICES):
             a = self._fragments(tall, thread, (thread >> 5 & 3) * 16, part)
             for row in range(0, wide.rows, 16):
                 b = self._fragments(wide, thread, as_tile(row, S32), part)
                 for half in range(2):
                     own = slice(row // 2 + 4 * half, row // 2 + 4 * half + 4)
-                    totals[own] = self._accumulate(text, totals[own], "r", *a, *b[half::2])
+                    totals[own] = self._mma(tall.buffer.dtype, totals[own], *a, *b[half::2])
         return totals

@@ -11,10 +11,12 @@ are a tile of shape (n / 8, 2, 2), whose element (group, half, pair) is at
     column = group * 8 + thread % 4 * 2 + pair
 """
 
-from xlapy.codegen.language.arithmetic import fma
+from xlapy.codegen.language.arithmetic import fma, select
 from xlapy.codegen.language.conversion import Type
 from xlapy.codegen.language.memory import Lanes, address
 from xlapy.codegen.language.tile import (
+    Barrier,
+    Box,
     Buffer,
     Matrix,
     Shared,
@@ -26,23 +28,28 @@ from xlapy.codegen.language.tile import (
     permute,
     positions,
 )
-from xlapy.hlo.element_type import S32
+from xlapy.hlo.element_type import S32, U16, U64
 
 __all__ = [
+    "box_barriers",
     "commit_copies",
     "copy_async",
+    "copy_box",
+    "densify",
     "fma_lanes",
     "recycle",
     "start_product",
     "swizzle",
+    "wait_for_boxes",
     "wait_for_copies",
     "wait_for_products",
+    "warp_product",
 ]
 
 
 def swizzle(shared: Buffer, place: Value) -> Tile:
     """Where an element really is: the number of its vector is xored with that of its line."""
-    place, vector = cast(as_tile(place, S32), S32), 128 // shared.dtype.bits
+    place, vector = _index(place), 128 // shared.dtype.bits
     return place ^ (place >> 3 & 7 * vector)
 
 
@@ -71,6 +78,34 @@ def wait_for_copies(unfinished: int) -> None:
     machine().wait_for_copies(unfinished)
 
 
+def box_barriers(count: int, boxes: int) -> Buffer:
+    """Barriers, each of which opens whenever so many more boxes have arrived. All take part."""
+    return Shared(U64, machine().box_barriers(count, boxes))
+
+
+def copy_box(
+    shared: Buffer,
+    place: Value,
+    size: int,
+    barriers: Buffer,
+    number: Value,
+    source: Buffer,
+    *corner: Value,
+) -> None:
+    """One warp asks the copy engine for a box of `size` elements, which arrives swizzled."""
+    to, barrier = Box(shared, _index(place), size), Barrier(barriers, _index(number))
+    machine().copy_box(to, barrier, source, list(map(_index, corner)))
+
+
+def wait_for_boxes(barriers: Buffer, number: Value, turn: Value) -> None:
+    """Waits until a barrier has opened for the `turn`th time, counting from 0."""
+    machine().wait_for_boxes(Barrier(barriers, _index(number)), _index(turn))
+
+
+def _index(x: Value) -> Tile:
+    return cast(as_tile(x, S32), S32)
+
+
 def start_product(
     totals: Tile,
     shared: Buffer,
@@ -78,11 +113,32 @@ def start_product(
     wide: Value,
     tall_transposed: bool = False,
     wide_transposed: bool = False,
+    metadata: Tile | None = None,
 ) -> Tile:
-    """Begins to add the product of the operands that start at `tall` and `wide`. f32 is TF32."""
+    """Begins to add the product of the slabs that start at `tall` and `wide`. f32 is TF32.
+
+    With `metadata`, the tall slab holds 2:4 values, and a second wide slab follows the first. The
+    element (half, pair) of `metadata` is word `pair * 4 + thread % 4` of the thread's row.
+    """
     a = Matrix(shared, as_tile(tall, S32), 64, tall_transposed)
     b = Matrix(shared, as_tile(wide, S32), 8 * totals.shape[0], wide_transposed)
-    return Tile(totals.dtype, totals.shape, machine().start_product(totals, a, b))
+    return Tile(totals.dtype, totals.shape, machine().start_product(totals, a, b, metadata))
+
+
+def warp_product(totals: Tile, tall: Tile, wide: Tile) -> Tile:
+    """Adds a product of tiles (line, term). The four threads of a quad share lines, not terms.
+
+    Total (i, j, pair) is that of this quad's tall line i and of wide line j in the quad whose
+    number is `thread % 4 * 2 + pair`.
+    """
+    return Tile(totals.dtype, totals.shape, machine().warp_product(totals, tall, wide))
+
+
+def densify(first: Tile, second: Tile, metadata: Tile, column: Value) -> Tile:
+    """An element of a 2:4 sparse row, from the two values and the word of its group."""
+    column = cast(as_tile(column, S32), U16)
+    bits, position = metadata >> (column & 12), column & 3
+    return select(bits & 3 == position, first, select(bits >> 2 & 3 == position, second, 0))
 
 
 def wait_for_products(totals: Tile, unfinished: int) -> Tile:

@@ -28,7 +28,15 @@ from xlapy.codegen.language.tile import (
 )
 from xlapy.hlo.element_type import PRED, U8, U32, U64
 
-__all__ = ["atomic_update", "load", "overwrite", "set_condition", "shared_array", "store"]
+__all__ = [
+    "atomic_update",
+    "load",
+    "load_as",
+    "overwrite",
+    "set_condition",
+    "shared_array",
+    "store",
+]
 
 Lanes = Static | int
 
@@ -59,6 +67,25 @@ def load(
         return Tile(dtype, at.shape, machine().load(at))
     at, shift = _in_bytes(at)
     return from_bits(Tile(U8, at.shape, machine().load(at)) >> shift, dtype)
+
+
+def load_as(
+    buffer: Buffer,
+    start: Value,
+    element: Type,
+    lanes: Lanes = 0,
+    aligned: int = 1,
+    where: Value | None = None,
+    streaming: bool = False,
+) -> Tile:
+    """Loads small integers and converts them. A machine may do that without unpacking them."""
+    at, bits = address(buffer, start, lanes, aligned, where, streaming), buffer.dtype.bits
+    if aligned % (8 // bits) == 0:
+        shifts = np.broadcast_to(at.lanes * bits % 8, at.shape)
+        data = machine().load_floats(_in_bytes(at)[0], shifts, buffer.dtype, element.dtype)
+        if data is not None:
+            return Tile(element.dtype, at.shape, data)
+    return element(load(buffer, start, lanes, aligned, where, streaming))
 
 
 def store(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -55,6 +55,9 @@ class Machine:
     def load(self, at: Address) -> Any:
         """Elements of a buffer. Those that the mask leaves out have arbitrary values."""
 
+    def load_floats(self, at: Address, shifts: Static, source: ElementType, to: ElementType) -> Any:
+        """Small integers, at some bits of some bytes, as 16-bit floats. `None` is no shortcut."""
+
     def store(self, at: Address, value: Tile) -> None:
         """Writes the elements that the mask keeps."""
 
@@ -71,13 +74,23 @@ class Machine:
         """A u32 with a bit for each thread of the warp, set if its `x` is true."""
 
     def copy_async(self, to: Address, source: Address) -> None:
-        """This and the five after it are described in `matrices.py`."""
+        """This and those after it, up to `recycle`, are described in `matrices.py`."""
 
     def commit_copies(self) -> None: ...
 
     def wait_for_copies(self, unfinished: int) -> None: ...
 
-    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix) -> Any: ...
+    def box_barriers(self, count: int, boxes: int) -> Any: ...
+
+    def copy_box(self, to: Box, barrier: Barrier, source: Buffer, corner: list[Tile]) -> None: ...
+
+    def wait_for_boxes(self, barrier: Barrier, turn: Tile) -> None: ...
+
+    def start_product(
+        self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None
+    ) -> Any: ...
+
+    def warp_product(self, totals: Tile, tall: Tile, wide: Tile) -> Any: ...
 
     def wait_for_products(self, totals: Tile, unfinished: int) -> Any: ...
 
@@ -120,6 +133,23 @@ class Output(Buffer):
 
 class Shared(Buffer):
     """A buffer of which each block has its own."""
+
+
+class TensorMap(Buffer):
+    """An input, as the copy engine sees it. The runtime makes it from `Kernel.tensor_maps`."""
+
+
+class Box(NamedTuple):
+    """The shared memory that one copy fills."""
+
+    buffer: Buffer
+    start: Tile
+    size: int
+
+
+class Barrier(NamedTuple):
+    buffer: Buffer
+    number: Tile
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from xlapy.hlo.element_type import S32
 from xlapy.hlo.graph import Instruction, Module
 from xlapy.hlo.shape import leaves
 from xlapy.passes.expanders import linear_algebra
+from xlapy.passes.sparse_dot import densified
 
 Expansion = Callable[[Instruction, str], Instruction]  # Takes the call and its `backend_config`.
 
@@ -81,6 +82,7 @@ TARGETS: dict[str, Expansion] = {
     r"annotate_device_placement|MoveToHost|MoveToDevice": _unchanged,
     r"AllocateBuffer": _allocate,
     r"TopK": _top_k,
+    r"xlapy\.densify": lambda x, _: densified(*x.operands),
     r"(lapack_[sdcz]|cusolver_)potrf_ffi": _cholesky,
     r"lapack_[sdcz]trsm_ffi": _triangular_solve,
     r"(lapack_[sdcz]|cusolver_)getrf_ffi": _lu,

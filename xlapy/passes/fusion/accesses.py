@@ -20,14 +20,22 @@ from dataclasses import dataclass, replace
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Instruction
-from xlapy.hlo.ops.movement import Rearrangement
-from xlapy.indexing import Constraint, Expression, Index, Interval, Variable, within
-from xlapy.indexing.expression import variables_of
-from xlapy.passes.fusion.dot_plan import DotPlan
+from xlapy.indexing import (
+    Constraint,
+    Expression,
+    Index,
+    Interval,
+    Variable,
+    constant,
+    simplify,
+    within,
+)
+from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
 from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
     Guard,
+    Lane,
     Loaded,
     Read,
     apply_map,
@@ -45,6 +53,7 @@ from xlapy.passes.fusion.reads import (
     unflatten,
 )
 from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.slabs import Operand, Staged, stage_slab
 
 MAX_EVALUATIONS = 600  # Numba's compile time grows faster than a kernel's length.
 MAX_DIVISIONS = 64  # In one index.
@@ -75,14 +84,6 @@ class Write:
             index=substituted(self.index, values),
             where=guard(constraint.substitute(values) for constraint in self.where),
         )
-
-
-@dataclass(frozen=True)
-class Staged:
-    """An operand on its way to the tensor cores. It is zero where its guard fails."""
-
-    read: Read
-    source: Read | None  # The input that it is a view of, if whole vectors can be copied from it.
 
 
 @dataclass
@@ -130,7 +131,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
-    staged: list[Staged] = []
+    staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
         if x not in region.members:
@@ -142,13 +143,10 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
                 swept = team_sweep(x, plan, stage_of[x])
                 reached.add(x)
-            elif isinstance(plan, DotPlan) and (x, index) == (
-                last_product(region),
-                *plan.positions,
-            ):
-                staged = [_staged(x, side, region, plan) for side in range(2)]
+            elif isinstance(plan, ProductPlan) and (x, index) == (product, *plan.positions):
+                staged, wanted = _operands(x, region, plan)
                 evaluated[x, index] = []
-                pending += [operand.read for operand in staged]
+                pending += wanted
                 reached.add(x)
                 continue
             elif _is_carried(x, index, plan):
@@ -164,7 +162,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             _check_size(region, len(evaluated), index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
-    if isinstance(plan, DotPlan) and not reached:
+    if isinstance(plan, ProductPlan) and not reached:
         raise NoPlanError("the product is not read at the block's own tile")
     stages = [[x for x in stage if x in reached] for stage in stages or [region.ordered]]
     read = {x: list(indices) for x, indices in loads.items()}
@@ -175,20 +173,33 @@ def last_product(region: Region) -> Instruction | None:
     return next((x for x in reversed(region.ordered) if isinstance(x.op, ops.Contraction)), None)
 
 
-def _staged(x: Instruction, side: int, region: Region, plan: DotPlan) -> Staged:
-    staging, (y, index, padded) = plan.stagings[side], reads(x, *plan.staged_index(side))[0][side]
-    read = Read(y, index, guard([*padded, within(staging.swept, math.prod(plan.swept))]))
-    while y in region.members and isinstance(y.op, Rearrangement):
-        y, index, _ = reads(y, index).operands[0]
-    if y in region.members or y.array.dtype is not plan.dtype:
-        return Staged(read, None)
-    offset, inside = locate(index, y.array.dims)
-    where = guard([*read.where, *inside])
-    (lane,) = (atom for atom, factor in staging.place.terms if factor == 1)
-    rest, vector = offset - lane, lane.range.size
-    is_whole = all(n % vector == 0 for n in (rest.constant, *(k for _, k in rest.terms)))
-    is_whole &= lane not in variables_of([rest, *(c.expression for c in where)])
-    return Staged(read, Read(y, index, where) if is_whole else None)
+def _operands(x: Instruction, region: Region, plan: ProductPlan) -> tuple[list[Staged], list[Read]]:
+    """The slabs of a product, and all that a thread reads for it."""
+    operands = [plan.operand(x, side) for side in range(2)]
+    if isinstance(plan, SkinnyPlan):
+        return [], [operand.at(*plan.share(side)) for side, operand in enumerate(operands)]
+    assert isinstance(plan, DotPlan)
+    metadata = []
+    if plan.is_sparse:
+        lines, length, _ = dense = operands[plan.tall]
+
+        def value(line: Expression, swept: Expression) -> Read:
+            y, index, _ = dense.element(line, constant(0))
+            return Read(y.operands[0], (*index[:-1], swept))
+
+        operands[plan.tall], metadata = Operand(lines, length // 2, value), [metadata_read(x, plan)]
+    staged = [
+        stage_slab(s, operands[side], region, in_boxes=plan.in_boxes) for side, s in plan.slabs
+    ]
+    return staged, [operand.read for operand in staged] + metadata
+
+
+def metadata_read(x: Instruction, plan: DotPlan) -> Read:
+    """What sparse tensor cores want of a thread at a step: for its two rows, two words each."""
+    word = plan.step * 8 + Lane("pair", 2, 0) * 4 + plan.thread % 4
+    line = plan.corner[1 + plan.tall] + plan.fragment[0]
+    y, index, _ = plan.operand(x, plan.tall).element(line, constant(0))
+    return Read(y.operands[1], (*index[:-1], simplify(word)))
 
 
 def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
@@ -252,7 +263,7 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     if isinstance(plan, TeamPlan):
         return [_team_write(x, plan, sweep, stages) for x in region.outputs]
     assert isinstance(plan, ParallelPlan)
-    known = _downstream(region, plan) if isinstance(plan, DotPlan) else {}
+    known = _downstream(region, plan) if isinstance(plan, ProductPlan) else {}
     if any(x not in known and x.array.size != math.prod(plan.dims) for x in region.outputs):
         raise NoPlanError("its outputs differ in size")
     return [
@@ -262,7 +273,7 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     ]
 
 
-def _downstream(region: Region, plan: DotPlan) -> dict[Instruction, tuple[Index, Guard]]:
+def _downstream(region: Region, plan: ProductPlan) -> dict[Instruction, tuple[Index, Guard]]:
     """Where a thread's elements of the product end up, if the epilogue moves or crops them."""
     (position,) = plan.positions
     known = {x: (position, plan.inside(position)) for x in [last_product(region)] if x}

@@ -1,12 +1,13 @@
-"""The plan of a product whose operands pass through shared memory, mostly to tensor cores.
+"""The plans of a product on tensor cores.
 
 To the hardware every dot and convolution is a batch of matrix products. The indexing maps say
 which: a result axis that only the left operand depends on numbers the rows, one that only the right
 depends on numbers the columns, and the rest number the batch. So a convolution is an implicit GEMM
 with no code of its own.
 
-A block owns one tile of the result. At each step it stages 128 bytes of the sweep for every row and
-column of that tile in shared memory, some steps ahead of the tensor cores that read them.
+A block owns one tile of the result, which it passes through shared memory to the epilogue. Under a
+`DotPlan` the operands come through shared memory too. Under a `SkinnyPlan` each is used so few
+times that it goes straight to registers.
 
 XLA counterpart: TritonGemmConfig, and the dimension analysis of GemmFusion.
 """
@@ -16,53 +17,33 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from xlapy.hlo.element_type import S32, ElementType
+from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
 from xlapy.hlo.shape import Dims
 from xlapy.indexing import Expression, Index, constant, simplify, within
 from xlapy.passes.fusion.plans import ParallelPlan, ceil_div
-from xlapy.passes.fusion.reads import (
-    Guard,
-    Lane,
-    Step,
-    guard,
-    unflatten,
-)
+from xlapy.passes.fusion.reads import Guard, Lane, Read, Step, guard, reads, unflatten
+from xlapy.passes.fusion.slabs import LINE_BYTES, Operand, Slab, depth_of
 
-# What the tensor cores dictate: four warps multiply 64 lines of 128 bytes by up to 256 others.
-WARPGROUP, PANEL, LINE_BYTES, VECTORS = 128, 64, 128, 8
 BLOCKS_IN_A_BAND = 8
 PADDING = 8  # Elements after each row of the result, which spread a column over the banks.
 
 SIDES = "lhs", "rhs"
 
 
-class Staging(NamedTuple):
-    """The elements of one operand that a thread stages at a step."""
-
-    line: Expression  # Which row or column of the whole product.
-    swept: Expression
-    place: Expression  # In the operand's part of a slot, before the swizzle.
-    is_transposed: bool  # Whether shared memory has the lines side by side.
-
-
 @dataclass(frozen=True)
-class DotPlan(ParallelPlan):
+class ProductPlan(ParallelPlan):
     """Pairs are (left operand, right operand). `repeats` and `width` are the epilogue's."""
 
     free: tuple[Dims, Dims]  # The result axes that only one operand depends on.
     swept: Dims
     tile: Dims
-    tall: int  # The operand that is cut into panels, one a warpgroup.
-    along_sweep: tuple[bool, ...]  # Whether lanes lie along the sweep, or across the lines.
+    tall: int  # The operand that tensor cores take as their first.
+    along_sweep: tuple[bool, ...]  # Whether neighbours in memory lie along the sweep.
     dtype: ElementType  # That is multiplied.
     result_type: ElementType
-    on_tensor_cores: bool  # Or by FMA, which is all that keeps the accuracy of f32 and f64.
-    slots: int  # How many steps shared memory holds.
-
-    schedule = "dot"
 
     def _sizes(self, axes: Dims) -> Dims:
         return tuple(self.dims[axis] for axis in axes)
@@ -100,10 +81,19 @@ class DotPlan(ParallelPlan):
             found.update(zip(axes, unflatten(simplify(number), self._sizes(axes)), strict=True))
         return tuple(found[axis] for axis in range(len(self.dims)))
 
+    def operand(self, x: Instruction, side: int) -> Operand:
+        """One operand of the product `x`, in a block's batch."""
+
+        def element(line: Expression, swept: Expression) -> Read:
+            index = self.index(*((constant(0), line) if side else (line, constant(0))))
+            return reads(x, index, unflatten(swept, self.swept)).operands[side]
+
+        return Operand(self.lines[side], math.prod(self.swept), element)
+
     @property
     def depth(self) -> int:
         """How much of the sweep one step covers."""
-        return LINE_BYTES * 8 // self.dtype.bits
+        raise NotImplementedError
 
     @property
     def steps(self) -> int:
@@ -114,42 +104,13 @@ class DotPlan(ParallelPlan):
         return Step("step0", self.steps)
 
     @property
-    def unfinished(self) -> int:
-        """How many steps' products may still be running when the next one starts."""
-        return int(self.slots > 3 and self.on_tensor_cores)
+    def fragment(self) -> Index:
+        """The lines of the tall and of the wide operand whose totals a thread holds."""
+        raise NotImplementedError
 
     @property
-    def ahead(self) -> int:
-        """By how many steps staging leads."""
-        return self.steps if self.slots == self.steps else self.slots - 1 - self.unfinished
-
-    @cached_property
-    def stagings(self) -> list[Staging]:
-        return [self._staging(side) for side in range(2)]
-
-    def _staging(self, side: int) -> Staging:
-        vector, count = self.depth // VECTORS, self.tile[side] * VECTORS // self.threads
-        along, name = self.along_sweep[side], SIDES[side]
-        is_transposed = not along and self.dtype.bits == 16 and self.tile[side] >= PANEL
-        if along or is_transposed:
-            number = Lane(f"{name}_row", count, 1) * self.threads + self.thread
-            outer, inner = number // VECTORS, number % VECTORS * vector
-            inner += Lane(f"{name}_lane", vector, 0)
-            place = outer * self.depth + inner
-            line, k = (outer, inner) if along else (outer // PANEL * PANEL + inner, outer % PANEL)
-        else:  # Tensor cores cannot transpose this, so a thread turns a patch in its registers.
-            # Four threads side by side are the best trade of cache lines against bank conflicts.
-            patch = self.thread // 32 * 4 + self.thread % 4
-            line = patch * count + Lane(f"{name}_lane", count, 0)
-            k = self.thread // 4 % VECTORS * vector + Lane(f"{name}_row", vector, 1)
-            place = line * self.depth + k
-        line, k = self.corner[1 + side] + line, self.step * self.depth + k
-        return Staging(simplify(line), simplify(k), simplify(place), is_transposed)
-
-    def staged_index(self, side: int) -> tuple[Index, Index]:
-        """A result index and a point of the sweep at which the product reads what is staged."""
-        line, swept, zero = *self.stagings[side][:2], constant(0)
-        return self.index(*((zero, line) if side else (line, zero))), unflatten(swept, self.swept)
+    def total_type(self) -> ElementType:
+        return self.dtype.compute_type if self.dtype.is_float else S32
 
     @property
     def minor(self) -> int:
@@ -159,7 +120,8 @@ class DotPlan(ParallelPlan):
 
     @property
     def write_step(self) -> Step:
-        return Step("step1", math.prod(self.tile) // (self.threads * self.repeats * self.width))
+        at_once = self.threads * self.repeats * self.width
+        return Step("step1", ceil_div(math.prod(self.tile), at_once))
 
     @cached_property
     def in_tile(self) -> Index:
@@ -167,6 +129,9 @@ class DotPlan(ParallelPlan):
         vector = (self.write_step * self.repeats + self.row) * self.threads + self.thread
         major, minor = unflatten(simplify(vector * self.width + self.lane), self._stored_dims)
         return (major, minor) if self.minor else (minor, major)
+
+    def within_tile(self, in_tile: Index) -> Guard:
+        return guard(map(within, in_tile, self.tile))
 
     @property
     def _stored_dims(self) -> Dims:
@@ -182,34 +147,8 @@ class DotPlan(ParallelPlan):
         return self._stored_dims[0] * (self._stored_dims[1] + PADDING)
 
     @property
-    def slot_elements(self) -> int:
-        return sum(self.tile) * self.depth
-
-    @property
-    def total_type(self) -> ElementType:
-        return self.dtype.compute_type if self.dtype.is_float else S32
-
-    @property
-    def held_type(self) -> ElementType:
-        """The type in which a finished tile waits for the epilogue."""
-        return self.result_type if self.result_type.bits == 16 else self.total_type
-
-    @cached_property
-    def fragment(self) -> Index:
-        """The lines of the tall and of the wide operand whose totals a thread holds."""
-        thread, wide = self.thread, self.tile[1 - self.tall]
-        if self.on_tensor_cores:
-            row = thread // 32 * 16 + Lane("half", 2, 1) * 8 + thread % 32 // 4
-            return row, Lane("group", wide // 8, 2) * 8 + thread % 4 * 2 + Lane("pair", 2, 0)
-        # Neighbouring threads take neighbouring lines, which the swizzle puts in different banks.
-        row = Lane("down", 8, 2) * (self.threads // 16) + thread // 16
-        return row, simplify(Lane("along", wide // 16, 1) * 16 + thread % 16)
-
-    @property
     def shared_bytes(self) -> int:
-        """The finished tile takes the place of the operands."""
-        finished = self.result_elements * self.held_type.bits // 8
-        return max(self.slots * sum(self.tile) * LINE_BYTES, ceil_div(finished, 1024) * 1024)
+        raise NotImplementedError
 
     @cached_property
     def _written_lines(self) -> list[Expression]:
@@ -220,4 +159,130 @@ class DotPlan(ParallelPlan):
         return [self.index(*self._written_lines)]
 
     def inside(self, position: Index) -> Guard:
-        return guard(map(within, self._written_lines, self.lines))
+        in_result = map(within, self._written_lines, self.lines)
+        return guard([*in_result, *self.within_tile(self.in_tile)])
+
+
+@dataclass(frozen=True)
+class DotPlan(ProductPlan):
+    """At each step a block stages a slab of each operand, some steps ahead of the tensor cores.
+
+    The tall operand is cut into panels, one a warpgroup.
+    """
+
+    on_tensor_cores: bool  # Or by FMA, which is all that keeps the accuracy of f32 and f64.
+    slots: int  # How many steps shared memory holds.
+    in_boxes: bool  # Whether the copy engine fetches the slabs that it can.
+    is_sparse: bool = False  # Whether the tall operand is staged as its 2:4 values.
+
+    schedule = "dot"
+
+    @property
+    def depth(self) -> int:
+        return depth_of(self.dtype) * (1 + self.is_sparse)
+
+    @property
+    def unfinished(self) -> int:
+        """How many steps' products may still be running when the next one starts."""
+        return int(self.slots > 3 and self.on_tensor_cores and not self.is_sparse)
+
+    @property
+    def ahead(self) -> int:
+        """By how many steps staging leads."""
+        return self.steps if self.slots == self.steps else self.slots - 1 - self.unfinished
+
+    @cached_property
+    def slabs(self) -> list[tuple[int, Slab]]:
+        """Those of a step, with their sides. Values of a sparse operand go twice as far."""
+        slabs, start, depth = list[tuple[int, Slab]](), 0, depth_of(self.dtype)
+        for side, name in enumerate(SIDES):
+            count = 1 if side == self.tall else self.depth // depth
+            for n in range(count):
+                form = name, self.dtype, self.tile[side], self.along_sweep[side], self.thread
+                slab = Slab(*form, self.corner[1 + side], (self.step * count + n) * depth, start)
+                slabs.append((side, slab))
+                start = slab.end
+        return slabs
+
+    def slab(self, side: int) -> Slab:
+        return next(slab for own, slab in self.slabs if own == side)
+
+    @property
+    def slot_elements(self) -> int:
+        return self.slabs[-1][1].end
+
+    @property
+    def held_type(self) -> ElementType:
+        """The type in which a finished tile waits for the epilogue."""
+        return self.result_type if self.result_type.bits == 16 else self.total_type
+
+    @cached_property
+    def fragment(self) -> Index:
+        thread, wide = self.thread, self.tile[1 - self.tall]
+        if self.on_tensor_cores:
+            return warpgroup_fragment(thread, wide)
+        # Neighbouring threads take neighbouring lines, which the swizzle puts in different banks.
+        row = Lane("down", 8, 2) * (self.threads // 16) + thread // 16
+        return row, simplify(Lane("along", wide // 16, 1) * 16 + thread % 16)
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(slab.lines for _, slab in self.slabs) * LINE_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        """The finished tile takes the place of the operands."""
+        finished = self.result_elements * self.held_type.bits // 8
+        return max(self.slots * self.slot_bytes, ceil_div(finished, 1024) * 1024)
+
+
+def warpgroup_fragment(thread: Expression, wide: int, name: str = "group") -> Index:
+    """Where tensor cores leave a thread's totals; see `language/matrices.py`."""
+    row = thread // 32 * 16 + Lane("half", 2, 1) * 8 + thread % 32 // 4
+    return row, Lane(name, wide // 8, 2) * 8 + thread % 4 * 2 + Lane("pair", 2, 0)
+
+
+@dataclass(frozen=True)
+class SkinnyPlan(ProductPlan):
+    """Each warp multiplies the whole tile over its own part of the sweep, from registers.
+
+    Tensor cores want each thread to hold certain lines and terms. But lines may be numbered in any
+    order, and so may terms if both operands agree. So a thread takes whichever are neighbours in
+    memory, and no element ever moves between threads.
+    """
+
+    terms: int  # Of the sweep, that a thread holds at a step.
+    run: int  # How many of those are neighbours.
+
+    schedule = "skinny"
+
+    @property
+    def warps(self) -> int:
+        return self.threads // 32
+
+    @property
+    def depth(self) -> int:
+        return self.warps * 4 * self.terms
+
+    def _held(self, side: int) -> int:
+        """Of how many lines a thread holds terms."""
+        return ceil_div(self.tile[side], 8)
+
+    def share(self, side: int) -> Index:
+        """The lines and the terms of an operand that a thread holds at a step."""
+        member, quad = self.thread % 4, self.thread % 32 // 4
+        held, term = Lane(f"{SIDES[side]}_row", self._held(side), 1), Lane("term", self.terms, 0)
+        line = quad * self._held(side) + held if side == self.tall else held * 8 + quad
+        first = (self.step * self.warps + self.thread // 32) * 4 * self.terms
+        swept = first + (term // self.run * 4 + member) * self.run + term % self.run
+        return simplify(self.corner[1 + side] + line % self.tile[side]), simplify(swept)
+
+    @cached_property
+    def fragment(self) -> Index:
+        tall, wide = self._held(self.tall), self._held(1 - self.tall)
+        column = Lane("group", wide, 1) * 8 + self.thread % 4 * 2 + Lane("pair", 2, 0)
+        return self.thread % 32 // 4 * tall + Lane("down", tall, 2), column
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.warps * self.result_elements * self.total_type.bits // 8

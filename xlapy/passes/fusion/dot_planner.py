@@ -7,21 +7,23 @@ XLA counterpart: the candidate configurations of GemmFusionAutotuner.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
+from typing import Any
 
 from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import BF16, F32, F64, S8, U8, ElementType
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.movement import Rearrangement
+from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Dims
 from xlapy.indexing import Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.indexing.indexing_map import numbered
-from xlapy.passes.fusion.dot_plan import LINE_BYTES, PANEL, VECTORS, WARPGROUP, DotPlan
+from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
 from xlapy.passes.fusion.plans import minor_size, power_of_two
 from xlapy.passes.fusion.reads import (
     SWEEPING,
@@ -32,9 +34,13 @@ from xlapy.passes.fusion.reads import (
     swept_dims,
 )
 from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.slabs import PANEL, VECTORS, WARPGROUP
 
 TILES = (128, 256), (128, 128), (128, 64), (64, 64), (64, 32)  # Tall by wide.
-FEWEST_LINES = 2  # Below this a product is a sweep over one operand, which a team does as well.
+SPARSE_TILES = (256, 128), (128, 128), (64, 64)  # A tall slab is half the size, so take more.
+FEWEST_LINES = 2  # Below this no staged element would be used twice.
+MOST_SKINNY_LINES = 16
+FEWEST_TERMS_IN_BOXES = 256  # For the copy engine to make up for fetching its tensor map.
 
 
 def operand_type(x: Instruction) -> ElementType | None:
@@ -80,59 +86,125 @@ def viewed(x: Instruction) -> Instruction:
     return viewed(x.operands[0]) if isinstance(x.op, Rearrangement) else x
 
 
-def dot_plans(
-    x: Instruction, region: Region, width: int, device: DeviceDescription, *, tf32: bool
+def product_plans(
+    x: Instruction,
+    region: Region,
+    width: int,
+    device: DeviceDescription,
+    *,
+    tf32: bool,
+    every: bool,
+) -> list[ProductPlan]:
+    """The few plans that are worth pricing or, for the autotuner, `every` one that may be best."""
+    dtype, lines = operand_type(x), product_lines(x)
+    if dtype is None:
+        return []
+    rows = (minor_size(y.array.dims) for y in (x, *region.outputs) if y.array.size > 1)
+    is_sparse = device.is_hopper and dtype.bits == 16 and _has_sparse_operand(x, region)
+    tall = int(lines[0] < min(lines[1], PANEL) and not is_sparse)
+    largest = [_largest_input(x, side, region) for side in range(2)]
+    form: dict[str, Any] = {
+        "dims": x.array.dims,
+        "free": free_axes(x),
+        "swept": swept_dims(x),
+        "tall": tall,
+        "along_sweep": tuple(is_along for _, is_along in largest),
+        "dtype": dtype,
+        "result_type": x.array.dtype,
+    }
+    width = math.gcd(width, 8, *rows)
+    plans: list[ProductPlan] = []
+    on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32)
+    if min(lines) >= FEWEST_LINES:
+        computed = (viewed(y) in region.members or y.array.dtype is not dtype for y in x.operands)
+        tiled = form | {"on_tensor_cores": on_tensor_cores, "is_sparse": is_sparse}
+        plans += _dot_plans(tiled, lines, width, device, any(computed) and not is_sparse, every)
+    if on_tensor_cores and not is_sparse and lines[1 - tall] <= MOST_SKINNY_LINES <= lines[tall]:
+        stored_bits = result_shape(largest[tall][0]).dtype.bits
+        plans += _skinny_plans(form, lines, width, stored_bits, device, every)
+    return plans
+
+
+def _has_sparse_operand(x: Instruction, region: Region) -> bool:
+    y = x.operands[0]
+    is_swept = isinstance(x.op, ops.Dot) and x.op.lhs_contracting == (y.array.rank - 1,)
+    return is_swept and isinstance(y.op, Densify) and y in region.members
+
+
+def _dot_plans(
+    form: dict[str, Any],
+    lines: list[int],
+    width: int,
+    device: DeviceDescription,
+    is_computed: bool,
+    every: bool,
 ) -> list[DotPlan]:
     """The largest tile that fills the device, and the smaller ones."""
-    dtype, dims, lines = operand_type(x), x.array.dims, product_lines(x)
-    assert dtype is not None
-    tall = int(lines[0] < min(lines[1], PANEL))
-    rows = (minor_size(y.array.dims) for y in (x, *region.outputs) if y.array.size > 1)
-    width = math.gcd(width, 8, *rows)
-    along = tuple(_lies_along_sweep(x, side, region) for side in range(2))
-    on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32)
-    is_computed = any(viewed(y) in region.members or y.array.dtype is not dtype for y in x.operands)
+    tall = form["tall"]
 
     def plan(high: int, wide: int) -> DotPlan:
         high = min(high, max(PANEL, power_of_two(lines[tall])))
         threads = high // PANEL * WARPGROUP
         wide = min(wide, max(threads // VECTORS, power_of_two(lines[1 - tall])))
         plan = DotPlan(
-            dims,
-            free_axes(x),
-            swept_dims(x),
-            (wide, high) if tall else (high, wide),
-            tall,
-            along,
-            dtype,
-            x.array.dtype,
-            on_tensor_cores,
+            **form,
+            tile=(wide, high) if tall else (high, wide),
             slots=2,
+            in_boxes=device.is_hopper and math.prod(form["swept"]) >= FEWEST_TERMS_IN_BOXES,
             threads=threads,
             repeats=min(high * wide // threads // width, 32 // width, 8),
             width=width,
         )
         # Blocks on one processor hide each other's waits. One that is alone needs more slots, but
         # they are of no use to a prologue, which waits for its loads at once.
-        fitting = min(device.shared_bytes // ((high + wide) * LINE_BYTES), 8)
-        shared = (
-            min(4, fitting // 2) if plan.blocks > device.processors and fitting >= 6 else fitting
-        )
-        is_turned = any(
-            not (a or s.is_transposed) for a, s in zip(along, plan.stagings, strict=True)
-        )
-        return replace(
-            plan, slots=min(plan.steps, 2 if is_computed or is_turned else max(2, shared))
-        )
+        fitting = min(device.shared_bytes // plan.slot_bytes, 8)
+        is_shared = plan.blocks > device.processors and fitting >= 6
+        slots = max(2, min(4, fitting // 2) if is_shared else fitting)
+        waits = is_computed or any(slab.is_turned for _, slab in plan.slabs)
+        return replace(plan, slots=min(plan.steps, 2 if waits else slots))
 
-    plans = dict.fromkeys(itertools.starmap(plan, TILES[not on_tensor_cores :]))
-    fit = [p for p in plans if p.shared_bytes <= device.shared_bytes]
+    tiles = SPARSE_TILES if form["is_sparse"] else TILES[not form["on_tensor_cores"] :]
+    fit = [p for p in dict.fromkeys(starmap(plan, tiles)) if p.shared_bytes <= device.shared_bytes]
     filling = (n for n, p in enumerate(fit) if p.blocks * 2 >= device.processors)
+    if every:
+        deepest = [min(device.shared_bytes // p.slot_bytes, 6, p.steps) for p in fit]
+        return fit + [replace(p, slots=slots) for p, slots in zip(fit, deepest, strict=True)]
     return fit[max(0, min(next(filling, len(fit)), len(fit) - 2)) :]
 
 
-def _lies_along_sweep(x: Instruction, side: int, region: Region) -> bool:
-    """Whether neighbours in the largest input behind an operand are neighbours in the sweep."""
+def _skinny_plans(
+    form: dict[str, Any],
+    lines: list[int],
+    width: int,
+    stored_bits: int,
+    device: DeviceDescription,
+    every: bool,
+) -> list[SkinnyPlan]:
+    """A thread loads about 128 bytes of the tall operand at a step, in as few vectors as it can."""
+    tall, length, plans = form["tall"], math.prod(form["swept"]), list[SkinnyPlan]()
+    wide, vector = power_of_two(lines[1 - tall]), 128 // max(stored_bits, 4)
+    is_along, fewest_terms = form["along_sweep"][tall], 128 // form["dtype"].bits
+    most = min(16, 256 // max(wide, 8), power_of_two(lines[tall] / 8))  # Totals fill the registers.
+    choices = (4, 2) if is_along else (vector, vector // 2, vector // 4)
+    for held in dict.fromkeys(min(max(n, 2), most) for n in choices):
+        terms = min(1024 // stored_bits // held, 128 // held, power_of_two(length / 4))
+        terms = max(terms, fewest_terms)
+        for warps in (16, 8, 4)[: 3 if every else 2]:
+            plan = SkinnyPlan(
+                **form,
+                width=min(width, 4, 8 if tall else wide),
+                tile=(wide, 8 * held) if tall else (8 * held, wide),
+                terms=terms,
+                run=min(terms, max(vector * is_along, fewest_terms)),
+                threads=32 * min(warps, power_of_two(length / (4 * terms))),
+                repeats=1,
+            )
+            plans += [plan] * (plan.shared_bytes <= device.shared_bytes)
+    return plans
+
+
+def _largest_input(x: Instruction, side: int, region: Region) -> tuple[Instruction, bool]:
+    """The largest input behind an operand, and whether its neighbours are so in the sweep."""
     index, swept = numbered("d", x.array.dims), numbered("s", swept_dims(x))
     pending, reached = [reads(x, index, swept).operands[side]], dict[Instruction, Index]()
     while pending:
@@ -150,4 +222,4 @@ def _lies_along_sweep(x: Instruction, side: int, region: Region) -> bool:
         moved = offset.evaluate(origin | dict.fromkeys(fastest, 1)) - offset.evaluate(origin)
         return abs(moved) or math.inf
 
-    return stride(swept) <= stride([index[axis] for axis in free_axes(x)[side]])
+    return y, stride(swept) <= stride([index[axis] for axis in free_axes(x)[side]])

@@ -12,7 +12,7 @@ from xlapy.passes.fusion.region import Region
 
 def outline(computation: Computation, planned: list[tuple[Region, Plan]]) -> None:
     # All bodies are copied first, while every member still has its original operands.
-    bodies = [(region, plan, _body(region)) for region, plan in planned]
+    bodies = [(region, plan, body_of(region)) for region, plan in planned]
     results: dict[Instruction, Instruction] = {}
     for region, plan, body in bodies:
         kind = "kInput" if isinstance(plan, TeamPlan) else "kLoop"
@@ -27,7 +27,7 @@ def outline(computation: Computation, planned: list[tuple[Region, Plan]]) -> Non
     eliminate_dead_code(computation)
 
 
-def _body(region: Region) -> Computation:
+def body_of(region: Region) -> Computation:
     body = Computation(f"fused_{region.name}")
     copies = {x: body.parameter(x.shape, x.name) for x in region.inputs}
     for x in region.inputs:

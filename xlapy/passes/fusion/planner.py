@@ -26,8 +26,7 @@ from xlapy.passes.fusion.accesses import (
     trace_accesses,
     updater,
 )
-from xlapy.passes.fusion.dot_plan import PANEL
-from xlapy.passes.fusion.dot_planner import dot_plans, product_lines, suits_dot_schedule
+from xlapy.passes.fusion.dot_planner import product_lines, product_plans
 from xlapy.passes.fusion.plans import (
     ColumnPlan,
     LoopPlan,
@@ -42,6 +41,7 @@ from xlapy.passes.fusion.plans import (
 )
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.slabs import PANEL
 from xlapy.passes.fusion.work import KernelWork, count_work, unreshaped
 from xlapy.program import MAX_ARGUMENTS
 
@@ -70,6 +70,7 @@ _shared = lru_cache(maxsize=1 << 10)(lambda plan: plan)
 class Planner:
     def __init__(self, device: DeviceDescription, options: Options) -> None:
         self.device, self.options = device, options
+        self.uses_tensor_cores = device.is_gpu and "tensor_cores" not in options.disable
         self._outcomes: dict[Hashable, Estimate | str] = {}
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
@@ -79,7 +80,7 @@ class Planner:
         structure = self._structure(region)
         if structure not in self._outcomes:
             try:
-                self._outcomes[structure] = self._cheapest(region)
+                self._outcomes[structure] = self.ranked(region)[0]
             except NoPlanError as error:
                 self._outcomes[structure] = str(error)
         if isinstance(outcome := self._outcomes[structure], str):
@@ -97,18 +98,19 @@ class Planner:
         aliases = [place.get(unreshaped(x)) for x in region.inputs]
         return *members, tuple(aliases), tuple(map(place.get, region.outputs))
 
-    def _cheapest(self, region: Region) -> Estimate:
+    def ranked(self, region: Region, *, every: bool = False) -> list[Estimate]:
+        """The plans that can run a region, cheapest first. The autotuner asks for `every` one."""
         if len(region.inputs) + len(region.outputs) > MAX_ARGUMENTS:
             raise NoPlanError(f"the kernel would take more than {MAX_ARGUMENTS} buffers")
         estimates, reason = [], ""
-        for plan in dict.fromkeys(map(_shared, self.candidates(region))):
+        for plan in dict.fromkeys(map(_shared, self.candidates(region, every=every))):
             try:
                 estimates.append(self.price(region, plan))
             except NoPlanError as error:
                 reason = reason or str(error)
         if not estimates:
             raise NoPlanError(reason)
-        return min(estimates, key=lambda estimate: estimate.seconds)
+        return sorted(estimates, key=lambda estimate: estimate.seconds)
 
     def price(self, region: Region, plan: Plan) -> Estimate:
         work = count_work(trace_accesses(region, plan), self.device)
@@ -116,14 +118,17 @@ class Planner:
             plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
         )
 
-    def candidates(self, region: Region) -> Iterator[Plan]:
+    def candidates(self, region: Region, *, every: bool) -> Iterator[Plan]:
         width = self.vector_width(region)
         if x := updater(region):
             yield from self.update_plans(x, width)
             return
-        if (x := last_product(region)) and suits_dot_schedule(x, self.device):
-            yield from dot_plans(x, region, width, self.device, tf32=self.options.tf32)
-            if min(*product_lines(x), geometry(x)[1]) >= PANEL:
+        if (x := last_product(region)) and self.uses_tensor_cores:
+            plans = product_plans(
+                x, region, width, self.device, tf32=self.options.tf32, every=every
+            )
+            yield from plans
+            if plans and min(*product_lines(x), geometry(x)[1]) >= PANEL:
                 return  # Nothing else comes near, so it is not worth pricing.
         sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
         for x in sweeping:
@@ -140,7 +145,7 @@ class Planner:
                 yield from self.loop_plans(x.array.dims, width, x.op.axis, len(x.operands))
         for x in sweeping:
             if isinstance(x.op, ops.Contraction) and x.array.size == math.prod(dims):
-                yield from self.product_plans(x.array)
+                yield from self.patch_products(x.array)
         if any(isinstance(x.op, ops.Transpose) for x in region.members):
             yield from self.transpose_plans(dims, width)
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
@@ -191,7 +196,7 @@ class Planner:
             rows, lanes = (4, min(width, 8)) if self.device.is_gpu else (side, side)
             yield self.patch_plan(dims, axis, rows, lanes, 256)
 
-    def product_plans(self, result: Shape) -> Iterator[Plan]:
+    def patch_products(self, result: Shape) -> Iterator[Plan]:
         dims = result.dims
         for axis in (axis for axis, size in enumerate(dims[:-1]) if size > 1):
             if self.device.is_gpu:

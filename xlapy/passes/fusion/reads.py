@@ -24,6 +24,7 @@ from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.hlo.ops.reduction import identity_element, simple_combiner
+from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Dims, Shape, leaves
 from xlapy.indexing import (
     Constraint,
@@ -32,6 +33,7 @@ from xlapy.indexing import (
     IndexingMap,
     Interval,
     Variable,
+    constant,
     delinearize,
     linearize,
     simplify,
@@ -107,6 +109,7 @@ FUSIBLE = (
     ops.DynamicUpdateSlice,
     ops.Gather,
     ops.Scatter,
+    Densify,
 )
 SWEEPING = ops.Reduction, ops.Contraction  # Ops that read a whole range for each element.
 CHOOSING = ops.Concatenate, ops.Pad, ops.DynamicUpdateSlice  # Ops that take one of their reads.
@@ -178,6 +181,9 @@ def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
     if isinstance(x.op, ops.GetTupleElement):
         return Reads([Read(x.operands[0], index)])
     maps, shapes = operand_maps(x), [operand.array for operand in x.operands]
+    if isinstance(x.op, Densify):
+        pair = [Read(x.operands[0], *apply_map(maps[0], index, (constant(n),))) for n in range(2)]
+        return Reads([*pair, Read(x.operands[1], *apply_map(maps[1], index))])
     sources = x.op.runtime_sources(result_shape(x), *shapes)
     bounds = [v.range for m in maps for v in m.runtime_variables]
     loaded = tuple(runtime_variable(x, *s, index, b) for s, b in zip(sources, bounds, strict=True))

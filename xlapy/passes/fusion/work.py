@@ -19,11 +19,12 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.elementwise import FUNCTIONS
+from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
-from xlapy.passes.fusion.dot_plan import VECTORS, DotPlan
+from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
 from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
@@ -34,6 +35,7 @@ from xlapy.passes.fusion.reads import (
     result_shape,
     split_lanes,
 )
+from xlapy.passes.fusion.slabs import VECTORS
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
@@ -120,6 +122,8 @@ def _flops(x: Instruction) -> float:
         return sum(_flops(y) for y in x.op.combiner.graph)
     if isinstance(x.op, CHOOSING):
         return len(x.operands)
+    if isinstance(x.op, Densify):
+        return 6
     return slowdown if isinstance(x.op, ops.Pointwise | ops.Contraction | ops.Iota) else 0
 
 
@@ -219,15 +223,27 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         l2_bytes=l2_bytes,
         cache_lines=cache_lines,
     )
+    if isinstance(plan, SkinnyPlan):
+        return _with_warp_products(work, plan)
     return _with_pipeline(work, accesses, plan) if isinstance(plan, DotPlan) else work
+
+
+def _with_warp_products(work: KernelWork, plan: SkinnyPlan) -> KernelWork:
+    products = plan.tile[plan.tall] * max(8, plan.tile[1 - plan.tall])
+    return replace(
+        work,
+        registers=min(255, 48 + products // 32 + plan.terms * plan.tile[plan.tall] // 32),
+        flops=work.flops / 2,  # Its arithmetic is on packed pairs.
+        round_trips=work.round_trips + plan.steps,
+        shared_bytes=plan.shared_bytes,
+        tensor_products=2 * plan.steps * plan.depth * products * plan.dtype.bits / 16,
+    )
 
 
 def _with_pipeline(work: KernelWork, accesses: Accesses, plan: DotPlan) -> KernelWork:
     tall, wide = plan.tile[plan.tall], plan.tile[1 - plan.tall]
     # A copy is waited for some steps after it began, but a prologue waits for its loads at once.
-    computed = [
-        n for n, staged in zip(plan.tile, accesses.staged, strict=True) if not staged.source
-    ]
+    computed = [s.slab.lines for s in accesses.staged if not s.source and not s.boxes]
     waits = plan.steps * (1.5 if computed else 1 / plan.ahead)
     totals = tall * wide // plan.threads * plan.total_type.bits // 32
     work = replace(

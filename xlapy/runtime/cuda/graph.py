@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from xlapy.program import (
+    ALIGNMENT,
     FIRST_ARGUMENT,
     SET_BRANCH,
     SET_LOOP_CONDITION,
@@ -28,6 +29,7 @@ from xlapy.program import (
     KernelThunk,
     Program,
     Slice,
+    TensorMap,
     WhileThunk,
 )
 from xlapy.runtime.array import Block
@@ -37,7 +39,9 @@ from xlapy.runtime.executable import Runner
 
 KERNELS_A_TURN = 128
 
-_launch, _update, _set_context = (
+
+_replace_address, _launch, _update, _set_context = (
+    cu.cuTensorMapReplaceAddress,
     cu.cuGraphLaunch,
     cu.cuGraphExecKernelNodeSetParams,
     cu.cuCtxSetCurrent,
@@ -50,14 +54,41 @@ class _Node:
     def __init__(self, kernel: Kernel, function: Any, arguments: list[int]) -> None:
         self.arguments = (ctypes.c_uint64 * len(arguments))(*arguments)
         first = ctypes.addressof(self.arguments)
-        self.pointers = (ctypes.c_void_p * len(arguments))(
-            *range(first, first + 8 * len(arguments), 8)
-        )
+        self.tensor_maps = [(n, _encode(form), form) for n, form in kernel.tensor_maps]
+        pointers = [*range(first, first + 8 * len(arguments), 8)]
+        pointers += [encoded.getPtr() for _, encoded, _ in self.tensor_maps]
+        self.pointers = (ctypes.c_void_p * len(pointers))(*pointers)
         self.parameters = parameters = cu.CUDA_KERNEL_NODE_PARAMS()
         parameters.func, parameters.kernelParams = function, ctypes.addressof(self.pointers)
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = kernel.blocks, 1, 1
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = kernel.threads, 1, 1
         self.handle: Any = None
+
+    def point(self, position: int, address: int) -> None:
+        self.arguments[position] = address
+        for source, encoded, form in self.tensor_maps:
+            if source == position:
+                check(_replace_address(encoded, address + form.offset * form.element_bytes))
+
+
+def _encode(form: TensorMap) -> Any:
+    """The driver's form of a tensor map, whose address is still to be set."""
+    word = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * form.element_bytes}"
+    return check(
+        cu.cuTensorMapEncodeTiled(
+            getattr(cu.CUtensorMapDataType, word),
+            len(form.dims),
+            ALIGNMENT,
+            [cu.cuuint64_t(size) for size in form.dims],
+            [cu.cuuint64_t(stride * form.element_bytes) for stride in form.strides[1:]],
+            [cu.cuuint32_t(size) for size in form.box],
+            [cu.cuuint32_t(1) for _ in form.box],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
 
 
 class CudaRunner(Runner):
@@ -112,14 +143,12 @@ class CudaRunner(Runner):
     def _add_kernel(
         self, kernel: Kernel, after: list[Any], buffers: tuple[Slice, ...], *scalars: int
     ) -> Any:
-        fixed = [
-            self.owned[b.allocation].address + b.offset if b.allocation < FIRST_ARGUMENT else 0
-            for b in buffers
-        ]
-        node = _Node(kernel, self.functions[kernel], [*fixed, *scalars])
+        node = _Node(kernel, self.functions[kernel], [0] * len(buffers) + [*scalars])
         for position, buffer in enumerate(buffers):
             if buffer.allocation >= FIRST_ARGUMENT:
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
+            else:
+                node.point(position, self.owned[buffer.allocation].address + buffer.offset)
         node.handle = check(cu.cuGraphAddKernelNode(self.graph, after, len(after), node.parameters))
         return node.handle
 
@@ -182,7 +211,7 @@ class CudaRunner(Runner):
         for allocation, address in enumerate(addresses):
             if address != recorded[allocation]:
                 for node, position in self.uses[allocation]:
-                    node.arguments[position] = address
+                    node.point(position, address)
                     stale.add(node)
         for node in stale:
             outcome = _update(self.executable, node.handle, node.parameters)

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from xlapy.codegen import language
-from xlapy.codegen.language.tile import Input, Tile, as_tile
+from xlapy.codegen.language.tile import Input, TensorMap, Tile, as_tile
 from xlapy.errors import KernelFaultError
-from xlapy.hlo.element_type import PRED, S32
+from xlapy.hlo.element_type import PRED, S32, U8
 from xlapy.program import Kernel, KernelThunk, Program, Slice
 from xlapy.runtime.array import Block, Bytes, HostBlock
 from xlapy.runtime.executable import Runner
@@ -35,15 +35,15 @@ def simulate(
     function, names = _parse(kernel.source, kernel.name)
     arguments = {}
     parameters = list(names[kernel.name].__annotations__.items())
-    names = {
-        **names,
-        **dict(zip((name for name, _ in parameters[len(buffers) :]), scalars, strict=True)),
-    }
     for (name, kind), data, is_fresh in zip(parameters, buffers, fresh, strict=False):
         written = np.full(data.size // kind.dtype.numpy.itemsize, not is_fresh)
         arguments[name] = type(kind)(
             kind.dtype, Memory(name, data, None if isinstance(kind, Input) else written)
         )
+    memories = [buffer.data for buffer in arguments.values()]
+    maps = [TensorMap(U8, (memories[number], form)) for number, form in kernel.tensor_maps]
+    rest = (name for name, _ in parameters[len(buffers) :])
+    names = {**names, **dict(zip(rest, [*maps, *scalars], strict=True))}
     barriers, batch = np.zeros(kernel.blocks, np.int64), max(1, THREADS_AT_ONCE // kernel.threads)
     for first in range(0, kernel.blocks, batch):
         machine = TensorCoreLockstep(kernel, range(kernel.blocks)[first : first + batch], barriers)

@@ -8,7 +8,8 @@ indexing, masking and synchronisation, not the last bit of its `exp`.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -61,6 +62,13 @@ class Lockstep(Machine):
         statement = self.kernel.source.splitlines()[self.line - 1].strip()
         place = f"{self.kernel.name}, line {self.line}, block {block}, thread {thread}"
         raise KernelFaultError(f"{place}: {problem}\n    {statement}")
+
+    @contextmanager
+    def only(self, threads: Any) -> Iterator[None]:
+        """For work that some threads do whichever of them run the current statement."""
+        outer, self.mask = self.mask, threads
+        yield
+        self.mask = outer
 
     def constant(self, values: Static, dtype: ElementType) -> Any:
         return values.astype(_register_type(dtype))[..., None]

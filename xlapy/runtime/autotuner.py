@@ -1,0 +1,192 @@
+"""Answers the passes' questions by building the candidates, and running them.
+
+Every array lies between red zones, and the result must agree with that of the same piece unfused
+and without tensor cores. A candidate that fails is reported and cannot win. Questions go in the
+order of the time at stake, for as long as the budget lasts, and answers are cached.
+
+XLA counterpart: Autotuner, RedzoneAllocator and GpuProfiler.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import time
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import loky
+import ml_dtypes
+import numpy as np
+from tqdm.auto import tqdm
+
+from xlapy.codegen.thunk_emitter import emit_program
+from xlapy.hlo.fingerprint import fingerprint
+from xlapy.hlo.graph import Module
+from xlapy.hlo.packing import pack, unpack
+from xlapy.hlo.shape import Shape, TupleShape, leaves
+from xlapy.passes.autotuning import Question
+from xlapy.passes.fusion.accesses import geometry
+from xlapy.passes.fusion.planner import Planner
+from xlapy.passes.fusion.reads import SWEEPING, result_shape
+from xlapy.passes.pipeline import Pipeline
+from xlapy.program import Kernel, Program, Signature
+from xlapy.runtime import cache
+from xlapy.runtime.array import Block
+from xlapy.runtime.backends import Backend
+from xlapy.runtime.build import build_kernels
+from xlapy.runtime.comparator import mismatch
+from xlapy.runtime.executable import Runner
+
+SHORTEST_SECONDS = 5e-6  # A shorter kernel is mostly its launch, whatever its plan.
+SMALLEST_SHARE = 0.02
+SECONDS_TO_BUILD = 8.0  # A question's candidates, on one core.
+MOST_BYTES = 1 << 30  # Of a piece's arrays, unfused.
+RED_ZONE, RED = 1 << 16, 0xFF  # As a float the pattern is NaN, so reading it shows too.
+TF32_ROUNDING = 2.0**-9
+
+
+class RejectedCandidateWarning(RuntimeWarning):
+    """A kernel that the compiler might have chosen gave a wrong result."""
+
+
+class Autotuner:
+    def __init__(self, backend: Backend, planner: Planner, seconds: float) -> None:
+        """With no `seconds` it measures nothing, and only repeats the cached answers."""
+        self.backend, self.planner, self.seconds = backend, planner, seconds
+        plain = replace(planner.options, fusion_fuel=0, disable=("tensor_cores", "split_dots"))
+        self.plain_planner = Planner(planner.device, plain)
+
+    def __call__(self, questions: Sequence[Question]) -> list[str | None]:
+        started = time.monotonic()
+        setting = self.planner.device, replace(self.planner.options, autotune_seconds=0)
+        keys = [cache.key("answer", setting, fingerprint(q.piece)) for q in questions]
+        asked, stakes = dict(zip(keys, questions, strict=True)), Counter[str]()
+        for key, question in zip(keys, questions, strict=True):
+            stakes[key] += question.seconds  # type: ignore[assignment]
+        answers = {key: cache.load(key) for key in asked}
+        worthwhile = [
+            key
+            for key, stake in stakes.most_common()
+            if answers[key] is None and stake >= SMALLEST_SHARE * stakes.total()
+            if asked[key].seconds >= SHORTEST_SECONDS and _bytes(asked[key].piece) <= MOST_BYTES
+        ]
+        affordable = math.ceil(max(0, self.seconds) * loky.cpu_count() / SECONDS_TO_BUILD)
+        trials = {key: self._programs(asked[key]) for key in worthwhile[:affordable]}
+        trials = {key: trial for key, trial in trials.items() if len(trial[1]) > 1}
+        programs = [
+            p for reference, rivals in trials.values() for p in (reference, *rivals.values())
+        ]
+        binaries = build_kernels(
+            (k for p in programs for k in self.backend.prepare(p)), self.backend
+        )
+        for key in tqdm(trials, "autotuning", leave=False, delay=2, disable=None):
+            answers[key] = self._fastest(asked[key].piece, *trials[key], binaries)
+            cache.store(key, answers[key])
+            if time.monotonic() - started > self.seconds:
+                break
+        self.seconds -= time.monotonic() - started
+        return [answers[key] for key in keys]
+
+    def _programs(self, question: Question) -> tuple[Program, dict[str, Program]]:
+        reference = _program(Pipeline(self.plain_planner).run(question.piece), self.plain_planner)
+        return reference, {k: _program(m, self.planner) for k, m in question.candidates().items()}
+
+    def _fastest(
+        self,
+        piece: Module,
+        reference: Program,
+        rivals: dict[str, Program],
+        binaries: Mapping[Kernel, bytes],
+    ) -> str:
+        bench, times = _Bench(piece, self.backend, self.planner.options.tf32), {}
+
+        def loaded(program: Program) -> Runner:
+            own = {kernel: binaries[kernel] for kernel in self.backend.prepare(program)}
+            return self.backend.initialize(program, self.backend.link(program, own))
+
+        bench.expect(loaded(reference))
+        for name, program in rivals.items():
+            runner = loaded(program)
+            if fault := bench.fault(runner):
+                message = f"the autotuner rejected {name} for {piece.name}: {fault}"
+                warnings.warn(message, RejectedCandidateWarning, stacklevel=2)
+            else:
+                times[name] = self.backend.time(runner, bench.blocks)
+        return min(times, key=times.__getitem__, default=next(iter(rivals)))
+
+
+def _bytes(piece: Module) -> int:
+    return sum(shape.nbytes for x in piece.entry.graph for shape in leaves(x.shape))
+
+
+def _program(module: Module, planner: Planner) -> Program:
+    parameters = module.entry.parameters
+    shapes, names = tuple(x.shape for x in parameters), tuple(x.name for x in parameters)
+    signature = Signature(shapes, module.entry.root.shape, names)
+    return emit_program(module, signature, signature, planner)
+
+
+def _sample(shape: Shape, random: np.random.Generator) -> Any:
+    """Small multiples of a quarter, whose sums are exact in any order."""
+    values = random.integers(-4 * (shape.dtype.kind != "unsigned"), 5, min(shape.size, 100_003))
+    values = (values / 4 if shape.dtype.is_float else values).astype(shape.dtype.numpy)
+    return pack(np.resize(values, shape.dims))
+
+
+class _Bench:
+    """The arrays of a piece, between red zones in one block of memory each."""
+
+    def __init__(self, piece: Module, backend: Backend, tf32: bool) -> None:
+        random, self.backend = np.random.default_rng(0), backend
+        parameters = leaves(TupleShape(tuple(x.shape for x in piece.entry.parameters)))
+        self.results, self.agreed = leaves(piece.entry.root.shape), set[bytes]()
+        self.inputs = [self._guarded(_sample(shape, random)) for shape in parameters]
+        self.blank = [self._guarded(np.full(x.nbytes, RED, np.uint8)) for x in self.results]
+        self.sizes = [shape.nbytes for shape in (*parameters, *self.results)]
+        instructions = piece.entry.graph
+        self.length = max(
+            (geometry(x)[1] for x in instructions if isinstance(x.op, SWEEPING)), default=1
+        )
+        # A value that is rounded on the way passes its error on to a wider result.
+        floats = (t for x in instructions if (t := result_shape(x).dtype).is_float and t.bits >= 16)
+        roundings = [4 * float(ml_dtypes.finfo(t.numpy).eps) for t in floats]
+        self.rounding = max([TF32_ROUNDING * tf32, *roundings])
+
+    def _guarded(self, data: Any) -> Block:
+        return self.backend.memory().holding(np.pad(data, RED_ZONE, constant_values=RED))
+
+    def _run(self, runner: Runner) -> list[Any] | None:
+        """The bytes of the results, or `None` if a red zone was written."""
+        blanks = zip(self.blank, self.results, strict=True)
+        self.held = self.inputs + [x.copy(shape.nbytes + 2 * RED_ZONE) for x, shape in blanks]
+        pairs = list(zip(self.held, self.sizes, strict=True))
+        self.blocks = [self.backend.part(block, RED_ZONE, size) for block, size in pairs]
+        runner.execute(self.blocks)
+        zones = (
+            self.backend.part(block, at, RED_ZONE)
+            for block, size in pairs
+            for at in (0, RED_ZONE + size)
+        )
+        if any((zone.read(RED_ZONE) != RED).any() for zone in zones):
+            return None
+        outputs = zip(self.blocks[len(self.inputs) :], self.results, strict=True)
+        return [block.read(shape.nbytes) for block, shape in outputs]
+
+    def expect(self, runner: Runner) -> None:
+        self.expected = self._run(runner)
+
+    def fault(self, runner: Runner) -> str | None:
+        if (got := self._run(runner)) is None or self.expected is None:
+            return "it wrote outside its arrays"
+        # Most candidates give the same bits, and those need comparing only once.
+        digest = b"".join(hashlib.sha256(data).digest() for data in got)
+        if digest in self.agreed:
+            return None
+        ours, theirs = (tuple(map(unpack, side, self.results)) for side in (got, self.expected))
+        fault = mismatch(ours, theirs, self.length, self.rounding)
+        self.agreed.update([digest] * (fault is None))
+        return fault
