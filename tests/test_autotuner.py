@@ -38,7 +38,7 @@ class Clocked(Backend):
             runner.execute = lambda blocks: (run(blocks), self.spoil(blocks[-1].data))
         return runner
 
-    def time(self, runner, blocks):
+    def time(self, runner, blocks, flush):
         self.timed.append(list(runner.program.thunk.prepare()))
         return self.seconds(self.timed[-1])
 

@@ -52,7 +52,7 @@ def test_every_schedule_builds_a_cubin(device):
 @for_each_gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8"])
 def test_a_product_too_large_for_32_bit_indices_builds(device, dtype):
-    x, y = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(70_000, 40_000), (512, 40_000)])
+    x, y = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(70_000, 40_000), (32_768, 40_000)])
     (kernel,) = kernels_of(lowered(lambda x, y: jnp.einsum("mk,nk->mn", x, y), x, y), device)
     assert "block = s64(" in kernel.source
     assert Cuda().build(kernel, device.architecture).startswith(b"\x7fELF")

@@ -38,6 +38,7 @@ class Kernel:
     seconds: float = field(default=0, compare=False)  # As the cost model predicts.
     # The parameters after its buffers: each describes the buffer at some position.
     tensor_maps: tuple[tuple[int, TensorMap], ...] = field(default=(), repr=False)
+    starts_early: bool = False  # Whether it waits by itself for the kernels before it.
 
 
 def _steering_kernel(name: str, dtype: str) -> Kernel:

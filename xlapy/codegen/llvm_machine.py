@@ -33,7 +33,8 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import F32, F64, PRED, ElementType, integer_type
 
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-TENSOR_MAP = ir.ArrayType(I64, 16)
+# What parameters point to. A machine sees only LLVM types, so these also tell it their kinds.
+READ_ONLY, TENSOR_MAP = ir.ArrayType(I8, 1), ir.ArrayType(I64, 16)
 
 TARGET: ContextVar[str] = ContextVar("target")  # What the kernel is being built for.
 

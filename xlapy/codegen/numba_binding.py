@@ -23,8 +23,8 @@ from numba.core.datamodel import PrimitiveModel, register_default
 from numba.core.errors import TypingError
 from numba.core.typing.templates import Signature
 
-from xlapy.codegen.language.tile import Buffer, Machine, TensorMap, Tile
-from xlapy.codegen.llvm_machine import I1, I8, TENSOR_MAP, LlvmMachine, tile_type
+from xlapy.codegen.language.tile import Buffer, Input, Machine, TensorMap, Tile
+from xlapy.codegen.llvm_machine import I1, I8, READ_ONLY, TENSOR_MAP, LlvmMachine, tile_type
 from xlapy.hlo.element_type import BY_NUMPY, U8, ElementType
 
 _OPERATOR_NAMES = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift eq ne lt le gt ge"
@@ -58,7 +58,7 @@ class TileType(LanguageType):
 
 class BufferType(LanguageType):
     def __init__(self, kind: type[Buffer], dtype: ElementType) -> None:
-        pointee = TENSOR_MAP if kind is TensorMap else I8
+        pointee = {Input: READ_ONLY, TensorMap: TENSOR_MAP}.get(kind, I8)
         super().__init__(f"{kind.__name__}_{dtype}", (kind, dtype), pointee.as_pointer())
 
     def wrap(self, data: Any) -> Any:

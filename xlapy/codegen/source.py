@@ -6,8 +6,9 @@ it for a range of blocks, and a pool of threads shares out the ranges.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from xlapy.codegen.addressing import IndexOverflowError
 from xlapy.codegen.elemental import Emitter
@@ -16,10 +17,11 @@ from xlapy.codegen.writer import Names, indented
 from xlapy.device import DeviceDescription
 from xlapy.hlo.element_type import S32, S64, ElementType
 from xlapy.hlo.graph import Computation
-from xlapy.passes.fusion.accesses import trace_accesses
-from xlapy.passes.fusion.plans import Plan
+from xlapy.passes.fusion.accesses import Accesses, trace_accesses
+from xlapy.passes.fusion.planner import Estimate
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.work import streamed_arrays
+from xlapy.passes.overlap import Overlap, plan_overlap
 from xlapy.program import Kernel
 
 CUDA_IMPORTS = ["from numba import cuda", ""]
@@ -29,62 +31,73 @@ IMPORTS = ["from xlapy.codegen.language import *", "", ""]
 def emit_kernel(
     name: str,
     fused: Computation,
-    plan: Plan,
+    estimate: Estimate,
     in_place: Mapping[int, int],
+    settled: Sequence[int] | None,
     device: DeviceDescription,
 ) -> Kernel:
-    """Its parameters are the inputs, then the outputs. `in_place` maps an input to the output that
-    overwrites it, and such an input has no parameter of its own.
+    """Its parameters are the inputs, then the outputs.
+
+    `in_place` maps an input to the output that overwrites it, and such an input has no parameter
+    of its own. `settled` are the inputs that no kernel writes, or `None` if it must not overlap.
     """
+    accesses, overlap = trace_accesses(Region.of_computation(fused), estimate.plan), None
+    if settled is not None:
+        overlap = plan_overlap(accesses, [fused.parameters[n] for n in settled], estimate, device)
+    emit = partial(_emit, name, fused, accesses, in_place, overlap, device)
     try:
-        return _emit(name, fused, plan, in_place, device, index_type_for(0, device))
+        kernel = emit(index_type_for(0, device))
     except IndexOverflowError:
-        return _emit(name, fused, plan, in_place, device, S64)
+        kernel = emit(S64)
+    return replace(kernel, seconds=estimate.seconds, starts_early=overlap is not None)
 
 
 def _emit(
     name: str,
     fused: Computation,
-    plan: Plan,
+    accesses: Accesses,
     in_place: Mapping[int, int],
+    overlap: Overlap | None,
     device: DeviceDescription,
     index_type: ElementType,
 ) -> Kernel:
-    names, region = Names(), Region.of_computation(fused)
+    names, region, plan = Names(), accesses.region, accesses.plan
     name = names(name)
     outputs = {
         x: names(f"out_{x.name}" if len(region.outputs) > 1 else "out") for x in region.outputs
     }
     inputs = {x: names(x.name) for n, x in enumerate(fused.parameters) if n not in in_place}
     overwritten = {fused.parameters[n]: outputs[region.outputs[m]] for n, m in in_place.items()}
-    emitter = Emitter(inputs | overwritten, index_type, names)
-    accesses, buffers = trace_accesses(region, plan), inputs | outputs
+    emitter, buffers = Emitter(inputs | overwritten, index_type, names), inputs | outputs
     emitter.addressing.streamed = {
         buffers[x] for x in streamed_arrays(accesses, device) if x in buffers
     }
+    if overlap:
+        emitter.code.top.lines += [
+            *["release_next_kernel()"] * overlap.releases,
+            *(
+                f"prefetch({inputs[x]}, {x.array.nbytes}, block, {plan.blocks})"
+                for x in overlap.prefetched
+            ),
+            "wait_for_earlier_kernels()",
+        ]
     emit_task(emitter, accesses, outputs)
 
-    parameters = [f"{buffer}: Input[{x.array.dtype}]," for x, buffer in inputs.items()]
-    parameters += [f"{buffer}: Output[{x.array.dtype}]," for x, buffer in outputs.items()]
-    shapes = [x.shape for x in (*inputs, *outputs)]
-    parameters = [f"{text}  # {shape}" for text, shape in zip(parameters, shapes, strict=True)]
-    for (buffer, (_, _, dims, strides, box)), parameter in emitter.tensor_maps.items():
+    kinds = {x: "Pending" if overlap and x not in overlap.settled else "Input" for x in inputs}
+    arrays = [
+        *((x, kinds[x], inputs[x]) for x in inputs),
+        *((x, "Output", outputs[x]) for x in outputs),
+    ]
+    parameters = [f"{buffer}: {kind}[{x.array.dtype}],  # {x.shape}" for x, kind, buffer in arrays]
+    maps = []
+    for (buffer, form), parameter in emitter.tensor_maps.items():
         parameters.append(
-            f"{parameter}: TensorMap,  # {buffer} as {dims} by {strides}, {box} a box"
+            f"{parameter}: TensorMap,  # {form.dims} by {form.strides}, {form.box} a box"
         )
-    maps = tuple(
-        ([*inputs.values(), *outputs.values()].index(b), m) for b, m in emitter.tensor_maps
-    )
+        maps.append(([own for _, _, own in arrays].index(buffer), form))
+    kernel = Kernel(name, "", plan.blocks, plan.threads, tensor_maps=tuple(maps))
     title = f"{plan.schedule.title()} schedule, tiles of {plan.repeats} x {plan.width} elements"
-    task = list(emitter.code.top.render())
-    return wrap_task(
-        Kernel(name, "", plan.blocks, plan.threads, tensor_maps=maps),
-        title,
-        parameters,
-        task,
-        emitter,
-        device,
-    )
+    return wrap_task(kernel, title, parameters, list(emitter.code.top.render()), emitter, device)
 
 
 def index_type_for(largest: int, device: DeviceDescription) -> ElementType:

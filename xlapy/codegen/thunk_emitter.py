@@ -8,7 +8,6 @@ XLA counterpart: ThunkEmitter.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
@@ -79,14 +78,24 @@ def emit_program(
     slices |= {
         buffer: Slice(TEMPORARIES, offset, buffer.size) for buffer, offset in offsets.items()
     }
-    thunk = _ThunkEmitter(module, planner, slices).sequence(steps)
+    settled = {slices[b].allocation for b in arguments if b not in results} | {CONSTANTS}
+    is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy)
+    overlaps = not is_alone and "overlap" not in planner.options.disable
+    thunk = _ThunkEmitter(module, planner, slices, settled if overlaps else None).sequence(steps)
     return Program(
         signature, visible, thunk, bytes(blob), arena, tuple(slices[b].allocation for b in results)
     )
 
 
 class _ThunkEmitter:
-    def __init__(self, module: Module, planner: Planner, slices: dict[Buffer, Slice]) -> None:
+    def __init__(
+        self,
+        module: Module,
+        planner: Planner,
+        slices: dict[Buffer, Slice],
+        settled: set[int] | None,
+    ) -> None:
+        self.settled = settled  # The allocations that no kernel writes, if kernels may overlap.
         self.planner, self.slices, self.fingerprints = planner, slices, fingerprints(module)
         self.kernels: dict[Hashable, Kernel] = {}
 
@@ -169,11 +178,16 @@ class _ThunkEmitter:
     ) -> KernelThunk:
         read, written = self.places(inputs), self.places(outputs)
         in_place = {n: written.index(place) for n, place in enumerate(read) if place in written}
-        key = identity, plan, tuple(in_place.items())
+        settled = None
+        if self.settled is not None and self.planner.device.is_hopper:
+            settled = tuple(n for n, place in enumerate(read) if place.allocation in self.settled)
+        key = identity, plan, tuple(in_place.items()), settled
         if key not in self.kernels:
-            kernel = emit_kernel(name, fused, plan, in_place, self.planner.device)
-            seconds = self.planner.price(Region.of_computation(fused), plan).seconds
-            self.kernels[key] = replace(kernel, seconds=seconds)
+            estimate, device = (
+                self.planner.price(Region.of_computation(fused), plan),
+                self.planner.device,
+            )
+            self.kernels[key] = emit_kernel(name, fused, estimate, in_place, settled, device)
         fresh = [] if isinstance(plan, UpdatePlan) else [s for s in written if s not in read]
         return KernelThunk(
             self.kernels[key],

@@ -32,6 +32,7 @@ SLOWEST_RIVAL = 2.0  # Times the predicted best. The model is seldom further out
 class Question:
     """The first candidate stands if nothing is measured."""
 
+    topic: str
     piece: Module  # As plain instructions.
     seconds: float  # As the cost model predicts.
     candidates: Callable[[], dict[str, Module]]  # Ready to be emitted, each under a description.
@@ -62,7 +63,9 @@ def split_question(
         return optimise(module)
 
     seconds = planner.plan(Region.of([x], [x])).seconds
-    return Question(piece, seconds, lambda: {str(parts): candidate(parts) for parts in counts})
+    return Question(
+        "parts", piece, seconds, lambda: {str(parts): candidate(parts) for parts in counts}
+    )
 
 
 def plan_question(x: Instruction, planner: Planner) -> Question | None:
@@ -75,7 +78,7 @@ def plan_question(x: Instruction, planner: Planner) -> Question | None:
     def candidates() -> dict[str, Module]:
         return {name: _alone(x, plan) for name, plan in shortlist(region, planner).items()}
 
-    return Question(Module(x.name, x.op.callee), planner.plan(region).seconds, candidates)
+    return Question("plan", Module(x.name, x.op.callee), planner.plan(region).seconds, candidates)
 
 
 def shortlist(region: Region, planner: Planner) -> dict[str, Plan]:

@@ -104,6 +104,7 @@ class Pipeline:
         ]
         known = [
             "tensor_cores",
+            "overlap",
             *(p.name for p in self.passes if p.optional),
             *self.simplifiers,
             *(r.name for r in RULES),

@@ -16,6 +16,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import loky
@@ -24,6 +25,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from xlapy.codegen.thunk_emitter import emit_program
+from xlapy.hlo import builder
+from xlapy.hlo.element_type import U32
 from xlapy.hlo.fingerprint import fingerprint
 from xlapy.hlo.graph import Module
 from xlapy.hlo.packing import pack, unpack
@@ -46,6 +49,7 @@ SMALLEST_SHARE = 0.02
 SECONDS_TO_BUILD = 8.0  # A question's candidates, on one core.
 MOST_BYTES = 1 << 30  # Of a piece's arrays, unfused.
 RED_ZONE, RED = 1 << 16, 0xFF  # As a float the pattern is NaN, so reading it shows too.
+FLUSHED_ROW = 4096
 TF32_ROUNDING = 2.0**-9
 
 
@@ -63,7 +67,7 @@ class Autotuner:
     def __call__(self, questions: Sequence[Question]) -> list[str | None]:
         started = time.monotonic()
         setting = self.planner.device, replace(self.planner.options, autotune_seconds=0)
-        keys = [cache.key("answer", setting, fingerprint(q.piece)) for q in questions]
+        keys = [cache.key(q.topic, setting, fingerprint(q.piece)) for q in questions]
         asked, stakes = dict(zip(keys, questions, strict=True)), Counter[str]()
         for key, question in zip(keys, questions, strict=True):
             stakes[key] += question.seconds  # type: ignore[assignment]
@@ -80,6 +84,7 @@ class Autotuner:
         programs = [
             p for reference, rivals in trials.values() for p in (reference, *rivals.values())
         ]
+        programs += [self._flusher] if programs else []
         binaries = build_kernels(
             (k for p in programs for k in self.backend.prepare(p)), self.backend
         )
@@ -91,9 +96,19 @@ class Autotuner:
         self.seconds -= time.monotonic() - started
         return [answers[key] for key in keys]
 
+    @cached_property
+    def _flusher(self) -> Program:
+        """It only reads. Writing would leave the cache full of lines to write back."""
+        shape = Shape(U32, (self.planner.device.l2_size // 2 // FLUSHED_ROW, FLUSHED_ROW))
+        entry = builder.build("flush", [shape], lambda x: builder.reduce("or", x, [1]))
+        return self._plain(Module("flush", entry))
+
+    def _plain(self, piece: Module) -> Program:
+        return _program(Pipeline(self.plain_planner).run(piece), self.plain_planner)
+
     def _programs(self, question: Question) -> tuple[Program, dict[str, Program]]:
-        reference = _program(Pipeline(self.plain_planner).run(question.piece), self.plain_planner)
-        return reference, {k: _program(m, self.planner) for k, m in question.candidates().items()}
+        rivals = {name: _program(m, self.planner) for name, m in question.candidates().items()}
+        return self._plain(question.piece), rivals
 
     def _fastest(
         self,
@@ -108,6 +123,9 @@ class Autotuner:
             own = {kernel: binaries[kernel] for kernel in self.backend.prepare(program)}
             return self.backend.initialize(program, self.backend.link(program, own))
 
+        size = 2 * self.planner.device.l2_size
+        arrays = [self.backend.memory()(size), self.backend.memory()(size // FLUSHED_ROW)]
+        flush = partial(loaded(self._flusher).execute, arrays)
         bench.expect(loaded(reference))
         for name, program in rivals.items():
             runner = loaded(program)
@@ -115,7 +133,7 @@ class Autotuner:
                 message = f"the autotuner rejected {name} for {piece.name}: {fault}"
                 warnings.warn(message, RejectedCandidateWarning, stacklevel=2)
             else:
-                times[name] = self.backend.time(runner, bench.blocks)
+                times[name] = self.backend.time(runner, bench.blocks, flush)
         return min(times, key=times.__getitem__, default=next(iter(rivals)))
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -54,8 +54,8 @@ class Backend:
         """Some bytes of a block, as a block."""
         return HostBlock.lending(block.read(offset + size)[offset : offset + size])
 
-    def time(self, runner: Runner, blocks: list[Block]) -> float:
-        """The seconds that a run takes on the device, for the autotuner."""
+    def time(self, runner: Runner, blocks: list[Block], flush: Callable[[], None]) -> float:
+        """The seconds that a run takes on the device, after `flush` has emptied the cache."""
         raise NotImplementedError
 
 
@@ -98,10 +98,10 @@ class Cuda(Backend):
 
         return Part(block, offset)
 
-    def time(self, runner: Runner, blocks: list[Block]) -> float:
+    def time(self, runner: Runner, blocks: list[Block], flush: Callable[[], None]) -> float:
         from xlapy.runtime.cuda.timing import cold_seconds
 
-        return cold_seconds(runner, blocks)
+        return cold_seconds(runner, blocks, flush)
 
 
 class Cpu(Backend):

@@ -12,13 +12,14 @@ import numpy as np
 from llvmlite import ir
 
 from xlapy.codegen.language.arithmetic import add
-from xlapy.codegen.language.tile import Address, Input, Shared, Static, Tile, cast
+from xlapy.codegen.language.tile import Address, Buffer, Input, Shared, Static, Tile, cast
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I8,
     I16,
     I32,
     I64,
+    READ_ONLY,
     TARGET,
     TENSOR_MAP,
     LlvmMachine,
@@ -27,7 +28,7 @@ from xlapy.codegen.llvm_machine import (
     tile_type,
     vector_type,
 )
-from xlapy.hlo.element_type import BF16, F16, F32, U16, U32, U64, ElementType
+from xlapy.hlo.element_type import BF16, F16, F32, S32, U16, U32, U64, ElementType
 
 VECTOR_BYTES = 16
 SHARED_MEMORY = 3  # Its address space.
@@ -42,20 +43,18 @@ class _ByValue(ir.values.ArgumentAttributes):  # type: ignore[misc]
 class CudaMachine(LlvmMachine):
     def __init__(self, builder: Any) -> None:
         super().__init__(builder)
-        for position, argument in enumerate(builder.function.args[1:], 1):  # After Numba's own.
-            if argument.type == TENSOR_MAP.as_pointer():
-                self._pass_by_value(position)
-            elif isinstance(argument.type, ir.PointerType):
-                # No two parameters overlap: an in-place update takes one for both sides.
-                argument.add_attribute("noalias")
-
-    def _pass_by_value(self, position: int) -> None:
-        """Makes a parameter `__grid_constant__`, so that the copy engine can read it in place."""
-        kernel, module = self.builder.function, self.builder.module
-        if not isinstance(kernel.args[position].attributes, _ByValue):
-            kernel.args[position].attributes = _ByValue()
-            annotation = [kernel, "grid_constant", module.add_metadata([I32(position)])]
+        kernel, module = builder.function, builder.module
+        maps = [n for n, x in enumerate(kernel.args) if x.type == TENSOR_MAP.as_pointer()]
+        if maps and not isinstance(kernel.args[maps[0]].attributes, _ByValue):
+            # As `__grid_constant__` parameters, the copy engine can read them where they are.
+            for position in maps:
+                kernel.args[position].attributes = _ByValue()
+            annotation = [kernel, "grid_constant", module.add_metadata(list(map(I32, maps)))]
             module.add_named_metadata("nvvm.annotations", annotation)
+        # No parameter overlaps an input: an in-place update takes one for both sides.
+        for argument in kernel.args[1:]:  # The first is Numba's return slot.
+            if argument.type == READ_ONLY.as_pointer():
+                argument.add_attribute("noalias")
 
     def asm(
         self, text: str, constraints: str, result: Any, *arguments: Any, pure: bool = True
@@ -65,6 +64,12 @@ class CudaMachine(LlvmMachine):
         return self.builder.call(
             code, arguments, attrs=["readnone"] if pure else ["convergent"] * ("sync" in text)
         )
+
+    def statement(self, text: str, constraints: str = "", *arguments: Any) -> None:
+        self.asm(text, constraints + "~{memory}", ir.VoidType(), *arguments, pure=False)
+
+    def thread(self) -> Tile:
+        return Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
 
     def apply(self, name: str, *operands: Tile) -> Any:
         if operands[0].dtype.bits != 8 or name not in ("negate", "subtract"):
@@ -206,11 +211,11 @@ class CudaMachine(LlvmMachine):
         kind = pointer.type.pointee
         if isinstance(at.buffer, Shared) or not isinstance(kind, ir.VectorType):
             return super().read(at, pointer, size)
-        words, suffix, registers, letter = _words(size)
+        words, suffix, listed, letter = _words(size)
         is_input = isinstance(at.buffer, Input)
         # A streamed line is evicted first, and is fetched whole although a warp may use only half.
         hints = ".cs" * at.streaming + ".nc" * is_input + ".L2::128B" * at.streaming
-        text = f"ld.global{hints}{suffix} {registers}, [${len(words)}];"
+        text = f"ld.global{hints}{suffix} {listed}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
         loaded = self.asm(
@@ -223,15 +228,14 @@ class CudaMachine(LlvmMachine):
     def write(self, at: Address, pointer: Any, vector: Any, size: int) -> None:
         if isinstance(at.buffer, Shared) or not isinstance(vector.type, ir.VectorType):
             return super().write(at, pointer, vector, size)
-        words, suffix, registers, letter = _words(size)
+        words, suffix, listed, letter = _words(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
         text, constraints = (
-            f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {registers};",
+            f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {listed};",
             f"{letter}," * len(words),
         )
         address = self.builder.ptrtoint(pointer, I64)
-        self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
-        return None
+        return self.statement(text, constraints + "l,", *values, address)
 
     def atomic_run(self, at: Address, run: Run, combine: Any, operands: Sequence[Tile]) -> None:
         is_float_sum = (
@@ -242,11 +246,9 @@ class CudaMachine(LlvmMachine):
             return super().atomic_run(at, run, combine, operands)
         with self.only_if(self.wanted(at, run)):
             values = [self.element(operands[0].data, member) for member, _ in run.members]
-            text = f"red.global.add.v{run.length}.f32 [${run.length}], {_words(4 * run.length)[2]};"
+            text = f"red.global.add.v{run.length}.f32 [${run.length}], {registers(0, run.length)};"
             address = self.builder.ptrtoint(self.pointer(at, run, FLOAT), I64)
-            self.asm(
-                text, "f," * run.length + "l,~{memory}", ir.VoidType(), *values, address, pure=False
-            )
+            self.statement(text, "f," * run.length + "l,", *values, address)
         return None
 
     def atomic_add(self, pointer: Any, x: Tile) -> None:
@@ -254,8 +256,7 @@ class CudaMachine(LlvmMachine):
             return super().atomic_add(pointer, x)
         text, register = f"red.add.{x.dtype} [$0], $1;", "f" if x.dtype is F32 else "d"
         address = self.builder.ptrtoint(pointer, I64)
-        self.asm(text, f"l,{register},~{{memory}}", ir.VoidType(), address, x.data, pure=False)
-        return None
+        return self.statement(text, f"l,{register},", address, x.data)
 
     def shared_array(self, dtype: ElementType, size: int) -> Any:
         module, storage = self.builder.module, ir.ArrayType(I8, size * max(8, dtype.bits) // 8)
@@ -276,6 +277,18 @@ class CudaMachine(LlvmMachine):
         text = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
         return self.each(lambda a: self.asm(text, "=r,r", I32, a, pure=False), cast(x, U32).data)
 
+    def release_next_kernel(self) -> None:
+        self.statement("griddepcontrol.launch_dependents;")
+
+    def prefetch(self, buffer: Buffer, start: Tile, size: Tile) -> None:
+        builder = self.builder
+        address = builder.add(builder.ptrtoint(buffer.data, I64), cast(start, U64).data)
+        with self.only_if(((size > 0) & (self.thread() == 0)).data):
+            self.statement("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,", address, size.data)
+
+    def wait_for_earlier_kernels(self) -> None:
+        self.statement("griddepcontrol.wait;")
+
     def set_condition(self, handle: Tile, value: Tile) -> None:
         self.call("cudaGraphSetConditional", ir.VoidType(), handle.data, value.data)
 
@@ -292,5 +305,8 @@ def _words(size: int) -> tuple[list[Any], str, str, str]:
     """
     if size <= 4:
         return [I32 if size == 4 else I16], f".b{8 * size}", "$0", "r" if size == 4 else "h"
-    registers = ", ".join(f"${i}" for i in range(size // 4))
-    return [I32] * (size // 4), f".v{size // 4}.b32", f"{{{registers}}}", "r"
+    return [I32] * (size // 4), f".v{size // 4}.b32", registers(0, size // 4), "r"
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"

@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from xlapy.codegen.cuda.machine import FLOAT, SHARED_MEMORY, CudaMachine
+from xlapy.codegen.cuda.machine import FLOAT, SHARED_MEMORY, CudaMachine, registers
 from xlapy.codegen.language.matrices import swizzle
 from xlapy.codegen.language.tile import (
     Address,
@@ -30,11 +30,6 @@ from xlapy.codegen.llvm_machine import I8, I32, I64, TARGET, vector_type
 from xlapy.hlo.element_type import F32, S32, U64, ElementType
 
 SLICES = 4  # Of 32 bytes, in a line.
-VOID = ir.VoidType()
-
-
-def _registers(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
 
 
 def _spelling(dtype: ElementType) -> tuple[str, str, int]:
@@ -50,9 +45,6 @@ class TensorCoreMachine(CudaMachine):
     @property
     def has_wgmma(self) -> bool:
         return TARGET.get() == "sm_90a"
-
-    def _statement(self, text: str, constraints: str = "", *arguments: Any) -> None:
-        self.asm(text, constraints + "~{memory}", VOID, *arguments, pure=False)
 
     def _shared_address(self, pointer: Any) -> Any:
         builder = self.builder
@@ -90,7 +82,7 @@ class TensorCoreMachine(CudaMachine):
         for run in self.runs(to, exact=True):
             origin = sources[run.members[0][0]]
             wanted = self.wanted(source, origin)
-            self._statement(
+            self.statement(
                 "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;",
                 "r,l,r,",
                 self._shared_address(self.pointer(to, run, I8)),
@@ -99,30 +91,27 @@ class TensorCoreMachine(CudaMachine):
             )
 
     def commit_copies(self) -> None:
-        self._statement("cp.async.commit_group;")
+        self.statement("cp.async.commit_group;")
 
     def wait_for_copies(self, unfinished: int) -> None:
         fence = " fence.proxy.async.shared::cta;" * self.has_wgmma
-        self._statement(f"cp.async.wait_group {unfinished};{fence}")
-
-    def _thread(self) -> Tile:
-        return Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
+        self.statement(f"cp.async.wait_group {unfinished};{fence}")
 
     def box_barriers(self, count: int, boxes: int) -> Any:
-        barriers, thread = Shared(U64, self.shared_array(U64, count)), self._thread()
+        barriers, thread = Shared(U64, self.shared_array(U64, count)), self.thread()
         with self.only_if((thread < count).data):
             text = f"mbarrier.init.shared::cta.b64 [$0], {boxes}; fence.proxy.async.shared::cta;"
-            self._statement(text, "r,", self._element_address(barriers, thread))
-        self._statement("bar.sync 0;")
+            self.statement(text, "r,", self._element_address(barriers, thread))
+        self.statement("bar.sync 0;")
         return barriers.data
 
     def copy_box(self, to: Box, barrier: Barrier, source: Buffer, corner: list[Tile]) -> None:
         size, rank = to.size * to.buffer.dtype.bits // 8, len(corner)
-        self._statement(
+        self.statement(
             "{.reg .pred p; elect.sync _|p, -1;"
             f" @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], {size};"
             f" @p cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f" [$0], [$2, {_registers(3, rank)}], [$1];}}",
+            f" [$0], [$2, {registers(3, rank)}], [$1];}}",
             "r,r,l," + "r," * rank,
             self._element_address(to.buffer, to.start),
             self._element_address(*barrier),
@@ -133,7 +122,7 @@ class TensorCoreMachine(CudaMachine):
     def wait_for_boxes(self, barrier: Barrier, turn: Tile) -> None:
         # Each try sleeps for a while. After seconds of them, a fault is better than a hang.
         attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @p bra DONE;"
-        self._statement(
+        self.statement(
             f"{{.reg .pred p; .reg .b32 n; {attempt} mov.u32 n, 0; AGAIN: {attempt}"
             " add.u32 n, n, 1; setp.lt.u32 p, n, 0x10000000; @p bra AGAIN; trap; DONE: }",
             "r,r,",
@@ -142,7 +131,7 @@ class TensorCoreMachine(CudaMachine):
         )
 
     def recycle(self, shared: Buffer, dtype: ElementType) -> Any:
-        self._statement("bar.sync 0;")
+        self.statement("bar.sync 0;")
         return shared.data
 
     def start_product(self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None) -> Any:
@@ -200,7 +189,7 @@ class TensorCoreMachine(CudaMachine):
         products = " ".join(
             f"wgmma.mma_async{'.sp' * bool(words)}.sync.aligned"
             f".m64n{wide.rows}k{depth}.{total}.{name}.{name}"
-            f" {_registers(0, count)}, ${count + n}, ${count + SLICES + n},{selector} p{flags};"
+            f" {registers(0, count)}, ${count + n}, ${count + SLICES + n},{selector} p{flags};"
             for n, selector in enumerate(selectors)
         )
         text = (
@@ -220,7 +209,7 @@ class TensorCoreMachine(CudaMachine):
             place = (row + (thread & 7)) * 8 * vector + k
         address = self._element_address(matrix.buffer, matrix.start + swizzle(matrix.buffer, place))
         form = ".trans" * matrix.is_transposed
-        text = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {_registers(0, 4)}, [$4];"
+        text = f"ldmatrix.sync.aligned.m8n8.x4{form}.shared.b16 {registers(0, 4)}, [$4];"
         kind = ir.LiteralStructType([I32] * 4)
         loaded = self.asm(text, "=r,=r,=r,=r,r,~{memory}", kind, address, pure=False)
         return [self.builder.extract_value(loaded, number) for number in range(4)]
@@ -230,12 +219,12 @@ class TensorCoreMachine(CudaMachine):
         name, total, depth = _spelling(dtype)
         text = (
             f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{name}.{name}.{total}"
-            f" {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
+            f" {registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(0, 4)};"
         )
         return self._accumulate(text, totals, *words, touches_memory=False)
 
     def _mma_from_shared(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
-        thread = self._thread()
+        thread = self.thread()
         for part in range(SLICES):
             a = self._fragments(tall, thread, (thread >> 5 & 3) * 16, part)
             for row in range(0, wide.rows, 16):

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from xlapy.codegen.language.arithmetic import minimum
 from xlapy.codegen.language.conversion import Type, from_bits, to_bits
 from xlapy.codegen.language.tile import (
     Address,
@@ -26,16 +27,19 @@ from xlapy.codegen.language.tile import (
     permute,
     positions,
 )
-from xlapy.hlo.element_type import PRED, U8, U32, U64
+from xlapy.hlo.element_type import PRED, S32, U8, U32, U64
 
 __all__ = [
     "atomic_update",
     "load",
     "load_as",
     "overwrite",
+    "prefetch",
+    "release_next_kernel",
     "set_condition",
     "shared_array",
     "store",
+    "wait_for_earlier_kernels",
 ]
 
 Lanes = Static | int
@@ -178,6 +182,23 @@ def _store_whole_bytes(at: Address, value: Tile) -> bool:
 def shared_array(element: Type, size: int) -> Buffer:
     """Memory that the threads of a block share."""
     return Shared(element.dtype, machine().shared_array(element.dtype, size))
+
+
+def release_next_kernel() -> None:
+    """Once all blocks have said this, the kernels that wait for this one may start."""
+    machine().release_next_kernel()
+
+
+def prefetch(buffer: Buffer, size: int, block: Tile, blocks: int) -> None:
+    """Asks L2 for a block's share of the first `size` bytes of a buffer."""
+    share = -(-size // 16 // blocks) * 16
+    start = cast(block, S32) * share
+    machine().prefetch(buffer, start, minimum(size // 16 * 16 - start, share))
+
+
+def wait_for_earlier_kernels() -> None:
+    """Before this, a kernel that has it may touch only its `Input`s."""
+    machine().wait_for_earlier_kernels()
 
 
 def set_condition(handle: Value, value: Tile) -> None:

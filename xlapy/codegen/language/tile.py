@@ -96,6 +96,13 @@ class Machine:
 
     def recycle(self, shared: Buffer, dtype: ElementType) -> Any: ...
 
+    def release_next_kernel(self) -> None:
+        """This and the two after it are described in `memory.py`."""
+
+    def prefetch(self, buffer: Buffer, start: Tile, size: Tile) -> None: ...
+
+    def wait_for_earlier_kernels(self) -> None: ...
+
     def set_condition(self, handle: Tile, value: Tile) -> None:
         """Tells a conditional node of the CUDA graph which body to run, or whether to loop."""
 
@@ -125,6 +132,10 @@ class Buffer:
 
 class Input(Buffer):
     """A buffer that nothing writes while the kernel runs."""
+
+
+class Pending(Buffer):
+    """An input that an earlier kernel may write until `wait_for_earlier_kernels` returns."""
 
 
 class Output(Buffer):

@@ -40,6 +40,7 @@ TILES = (128, 256), (128, 128), (128, 64), (64, 64), (64, 32)  # Tall by wide.
 SPARSE_TILES = (256, 128), (128, 128), (64, 64)  # A tall slab is half the size, so take more.
 FEWEST_LINES = 2  # Below this no staged element would be used twice.
 MOST_SKINNY_LINES = 16
+STEP_BITS, MOST_HELD = 1024, 256  # What a thread takes of the tall operand at a skinny step.
 FEWEST_TERMS_IN_BOXES = 256  # For the copy engine to make up for fetching its tensor map.
 
 
@@ -108,7 +109,7 @@ def product_plans(
         "free": free_axes(x),
         "swept": swept_dims(x),
         "tall": tall,
-        "along_sweep": tuple(is_along for _, is_along in largest),
+        "along_sweep": (largest[0][1] or is_sparse, largest[1][1]),
         "dtype": dtype,
         "result_type": x.array.dtype,
     }
@@ -168,7 +169,8 @@ def _dot_plans(
     filling = (n for n, p in enumerate(fit) if p.blocks * 2 >= device.processors)
     if every:
         deepest = [min(device.shared_bytes // p.slot_bytes, 6, p.steps) for p in fit]
-        return fit + [replace(p, slots=slots) for p, slots in zip(fit, deepest, strict=True)]
+        others = [replace(p, in_boxes=False) for p in fit if p.steps <= 2 * p.slots]
+        return fit + others + [replace(p, slots=n) for p, n in zip(fit, deepest, strict=True)]
     return fit[max(0, min(next(filling, len(fit)), len(fit) - 2)) :]
 
 
@@ -187,7 +189,7 @@ def _skinny_plans(
     most = min(16, 256 // max(wide, 8), power_of_two(lines[tall] / 8))  # Totals fill the registers.
     choices = (4, 2) if is_along else (vector, vector // 2, vector // 4)
     for held in dict.fromkeys(min(max(n, 2), most) for n in choices):
-        terms = min(1024 // stored_bits // held, 128 // held, power_of_two(length / 4))
+        terms = min(STEP_BITS // stored_bits // held, MOST_HELD // held, power_of_two(length / 4))
         terms = max(terms, fewest_terms)
         for warps in (16, 8, 4)[: 3 if every else 2]:
             plan = SkinnyPlan(

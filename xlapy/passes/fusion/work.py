@@ -135,6 +135,10 @@ def _footprint(index: Index, shape: Shape) -> int:
     return min(box, math.prod(v.range.size for v in variables))
 
 
+def is_read_whole(x: Instruction, accesses: Accesses) -> bool:
+    return sum(_footprint(index, x.array) for index in accesses.loads.get(x, ())) >= x.array.size
+
+
 def unreshaped(x: Instruction) -> Instruction:
     return unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
 

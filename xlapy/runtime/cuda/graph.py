@@ -149,7 +149,16 @@ class CudaRunner(Runner):
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
             else:
                 node.point(position, self.owned[buffer.allocation].address + buffer.offset)
-        node.handle = check(cu.cuGraphAddKernelNode(self.graph, after, len(after), node.parameters))
+        is_early = kernel.starts_early and len(after) == 1 and after is not self.after
+        before = [] if is_early else after
+        node.handle = check(
+            cu.cuGraphAddKernelNode(self.graph, before, len(before), node.parameters)
+        )
+        if is_early:
+            edge = cu.CUgraphEdgeData()
+            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            check(cu.cuGraphAddDependencies(self.graph, after, [node.handle], [edge], 1))
         return node.handle
 
     def loop(self, thunk: WhileThunk) -> None:

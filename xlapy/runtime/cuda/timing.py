@@ -1,6 +1,7 @@
 """Times a program on the device, with a cold cache."""
 
-from functools import cache
+import statistics
+from collections.abc import Callable
 
 from xlapy.runtime.array import Block
 from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
@@ -21,21 +22,17 @@ class Part(CudaBlock):
         """The bytes are not its own to free."""
 
 
-@cache
-def _events() -> list[object]:
-    return [check(cu.cuEventCreate(0)) for _ in range(2)]
-
-
-def cold_seconds(runner: Runner, blocks: list[Block]) -> float:
-    device, (start, stop), times = gpu().activate(), _events(), []
-    size = 2 * device.description.l2_size
-    filler = CudaBlock(size)
+def cold_seconds(runner: Runner, blocks: list[Block], flush: Callable[[], None]) -> float:
+    """The median of some runs. `flush` also keeps the device busy until each has been queued."""
+    stream, times = gpu().activate().stream, []
+    start, stop = (check(cu.cuEventCreate(0)) for _ in range(2))
     for _ in range(TRIALS):
-        # Filling the cache also keeps the device busy until the launch has been queued.
-        check(cu.cuMemsetD8Async(filler.address, 0, size, device.stream))
-        check(cu.cuEventRecord(start, device.stream))
+        flush()
+        check(cu.cuEventRecord(start, stream))
         runner.execute(blocks)
-        check(cu.cuEventRecord(stop, device.stream))
+        check(cu.cuEventRecord(stop, stream))
         check(cu.cuEventSynchronize(stop))
         times.append(check(cu.cuEventElapsedTime(start, stop)) / 1e3)
-    return float(sorted(times)[TRIALS // 2])
+    for event in start, stop:
+        check(cu.cuEventDestroy(event))
+    return float(statistics.median(times))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from xlapy.codegen import language
-from xlapy.codegen.language.tile import Input, TensorMap, Tile, as_tile
+from xlapy.codegen.language.tile import Input, Pending, TensorMap, Tile, as_tile
 from xlapy.errors import KernelFaultError
 from xlapy.hlo.element_type import PRED, S32, U8
 from xlapy.program import Kernel, KernelThunk, Program, Slice
@@ -38,7 +38,7 @@ def simulate(
     for (name, kind), data, is_fresh in zip(parameters, buffers, fresh, strict=False):
         written = np.full(data.size // kind.dtype.numpy.itemsize, not is_fresh)
         arguments[name] = type(kind)(
-            kind.dtype, Memory(name, data, None if isinstance(kind, Input) else written)
+            kind.dtype, Memory(name, data, None if isinstance(kind, Input | Pending) else written)
         )
     memories = [buffer.data for buffer in arguments.values()]
     maps = [TensorMap(U8, (memories[number], form)) for number, form in kernel.tensor_maps]

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from xlapy.codegen.language.tile import COMPARISONS, Address, Machine, Shared, Static, Tile
+from xlapy.codegen.language.tile import COMPARISONS, Address, Input, Machine, Shared, Static, Tile
 from xlapy.errors import KernelFaultError
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.ops.conversion import Convert
@@ -55,7 +55,7 @@ class Lockstep(Machine):
         self.kernel, self.blocks, self.barriers = kernel, blocks, barriers
         self.ids = np.arange(blocks.start * kernel.threads, blocks.stop * kernel.threads)
         self.mask = np.ones(self.ids.size, bool)  # The threads that run the current statement.
-        self.line = 0
+        self.line, self.has_waited = 0, not kernel.starts_early
 
     def fault(self, thread: int, problem: str) -> NoReturn:
         block, thread = divmod(thread, self.kernel.threads)
@@ -100,6 +100,12 @@ class Lockstep(Machine):
         places = starts + np.broadcast_to(at.lanes[..., None], shape)[wanted]
         who = Threads(
             np.broadcast_to(self.ids, shape)[wanted], self.kernel.threads, self.barriers, self.fault
+        )
+        is_early = not self.has_waited and not isinstance(at.buffer, Input | Shared)
+        who.forbid(
+            np.full(places.size, is_early),
+            f"an earlier kernel may still use {memory.name}[{{}}]",
+            places,
         )
         size = array.size // (len(self.blocks) if isinstance(at.buffer, Shared) else 1)
         who.forbid((places < 0) | (places >= size), f"{memory.name}[{{}}] is out of bounds", places)
@@ -159,6 +165,9 @@ class Lockstep(Machine):
         self._require_together(WARP, "a vote in which a part of the warp takes no part")
         flags = np.broadcast_to(x.data, (*x.shape, self.ids.size))
         return np.repeat(np.packbits(flags, -1, "little").view(np.uint32), WARP, -1)
+
+    def wait_for_earlier_kernels(self) -> None:
+        self.has_waited = bool(self.mask.all())
 
     def syncthreads(self) -> None:
         arrived = self._require_together(
