@@ -18,14 +18,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from xlapy.codegen.elemental import Emitter
-from xlapy.codegen.staging import Ring, operand_value
+from xlapy.codegen.staging import Ring, operand_value, swizzled
 from xlapy.codegen.writer import Scope
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Instruction
-from xlapy.indexing import Expression, constant, simplify
+from xlapy.indexing import Expression, Index, constant, simplify
 from xlapy.passes.fusion.accesses import Accesses, metadata_read
 from xlapy.passes.fusion.dot_plan import SIDES, DotPlan, ProductPlan, SkinnyPlan
-from xlapy.passes.fusion.reads import Lane, Read, Step, lanes_of, split_lanes, substituted
+from xlapy.passes.fusion.reads import Lane, Read, Step, lanes_of, substituted
 from xlapy.passes.fusion.slabs import PANEL, VECTORS, WARPGROUP, Slab
 
 
@@ -42,13 +42,38 @@ def zeros(emitter: Emitter, scope: Scope, hint: str, dtype: ElementType, over: E
     return emitter.code.let(scope, hint, f"broadcast({dtype}(0), {emitter.addressing.spell(over)})")
 
 
-def panel_of(thread: Expression, slab: Slab) -> Expression:
-    """Where the lines of a thread's warpgroup begin."""
-    return simplify(thread // WARPGROUP * PANEL * slab.depth + slab.start)
-
-
-def transposes(**slabs: Slab) -> list[str]:
-    return [f"{name}_transposed=True" for name, slab in slabs.items() if slab.is_transposed]
+def multiply_slabs(
+    emitter: Emitter,
+    scope: Scope,
+    totals: str,
+    shared: str,
+    slabs: tuple[Slab, Slab],
+    slots: tuple[str, str],
+    fma_lines: Index | None,
+    *keywords: str,
+) -> None:
+    """Adds the product of a tall and a wide slab: on tensor cores, or by FMA at some lines."""
+    (tall, wide), addressing = slabs, emitter.addressing
+    if fma_lines is None:
+        panel = simplify(tall.thread // WARPGROUP * PANEL * tall.depth + tall.start)
+        starts = (
+            f"{slots[0]} + s32({addressing.named(panel, 'panel')})",
+            f"{slots[1]} + {wide.start}",
+        )
+        flags = (
+            f"{n}_transposed=True" for n, s in (("tall", tall), ("wide", wide)) if s.is_transposed
+        )
+        arguments = ", ".join([totals, shared, *starts, *flags, *keywords])
+        return scope.add(f"{totals} = start_product({arguments})")
+    # A thread loads a vector of the sweep from each of its lines, and uses it many times.
+    term, vector, tiles = Lane("term", tall.depth // VECTORS, 3), Step("step2", VECTORS), []
+    with emitter.code.loop(vector, scope) as body:
+        for slab, slot, line in zip(slabs, slots, fma_lines, strict=True):
+            place = simplify(slab.place(line, vector * term.range.size + term))
+            start, lanes = swizzled(emitter, shared, slab, place)
+            text = f"load({shared}, {slot} + {start}, {lanes}, aligned={term.range.size})"
+            tiles.append(emitter.code.let(body, slab.name, text))
+        return body.add(f"{totals} = fma_lanes({', '.join(tiles)}, {totals})")
 
 
 class DotSchedule:
@@ -73,8 +98,15 @@ class DotSchedule:
             current = code.let(body, "current", f"s32({step.name}) - {plan.ahead}")
             self.ring.wait(body, current, plan.ahead - 1)
             body.add("cuda.syncthreads()")
-            multiply = self._start_product if plan.on_tensor_cores else self._multiply_add
-            multiply(body, totals, self.ring.slot(body, current), *[metadata] * plan.is_sparse)
+            slot, slabs = (
+                self.ring.slot(body, current),
+                (plan.slab(plan.tall), plan.slab(1 - plan.tall)),
+            )
+            lines = None if plan.on_tensor_cores else plan.fragment
+            keywords = [f"metadata={metadata}"] * plan.is_sparse
+            multiply_slabs(
+                self.emitter, body, totals, self.shared, slabs, (slot, slot), lines, *keywords
+            )
             if plan.ahead < plan.steps:
                 with code.block(f"if {step.name} < {plan.steps}:", step, body) as later:
                     self.ring.stage(later, step.name)
@@ -93,26 +125,6 @@ class DotSchedule:
         x, index, _ = metadata_read(self.accesses.stages[0][0], self.plan)
         read = Read(x, substituted(index, {self.plan.step: step}))
         return self.emitter.run(self.emitter.values([read]))[0]
-
-    def _start_product(self, body: Scope, totals: str, slot: str, *metadata: object) -> None:
-        tall, wide = self.plan.slab(self.plan.tall), self.plan.slab(1 - self.plan.tall)
-        starts = self.addressing.named(panel_of(self.plan.thread, tall), "panel"), wide.start
-        arguments = [totals, self.shared, *(f"{slot} + s32({start})" for start in starts)]
-        arguments += [*transposes(tall=tall, wide=wide), *(f"metadata={m}" for m in metadata)]
-        body.add(f"{totals} = start_product({', '.join(arguments)})")
-
-    def _multiply_add(self, body: Scope, totals: str, slot: str, *_: object) -> None:
-        """A thread loads a vector of the sweep from each of its lines, and uses it many times."""
-        plan, spell, tiles = self.plan, self.addressing.spell, []
-        term, vector = Lane("term", plan.depth // VECTORS, 0), Step("step2", VECTORS, plan.step)
-        with self.code.loop(vector, body) as inner:
-            for side, line in zip((plan.tall, 1 - plan.tall), plan.fragment, strict=True):
-                place = line * plan.depth + vector * term.range.size + term + plan.slab(side).start
-                start, lanes, _aligned = split_lanes(simplify(place))
-                where = f"{slot} + swizzle({self.shared}, {spell(start)}), {spell(lanes)}"
-                text = f"load({self.shared}, {where}, aligned={term.range.size})"
-                tiles.append(self.code.let(inner, SIDES[side], text))
-            inner.add(f"{totals} = fma_lanes({', '.join(tiles)}, {totals})")
 
 
 def multiply_skinny(emitter: Emitter, x: Instruction, plan: SkinnyPlan) -> Finished:

@@ -9,7 +9,7 @@ XLA counterpart: ElementalIrEmitter and the computation partitioner of the MLIR 
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack
 
 from xlapy.codegen.addressing import Addressing
@@ -24,8 +24,16 @@ from xlapy.hlo.ops.reduction import simple_combiner
 from xlapy.hlo.ops.sparse import Densify
 from xlapy.indexing import Index
 from xlapy.passes.contract_multiply_add import is_contracted
-from xlapy.passes.fusion.priority_fusion import is_fusible
-from xlapy.passes.fusion.reads import CHOOSING, SWEEPING, Loaded, Read, locate, reads, serial_sweep
+from xlapy.passes.fusion.reads import (
+    CHOOSING,
+    SWEEPING,
+    Loaded,
+    Read,
+    is_fusible,
+    locate,
+    reads,
+    serial_sweep,
+)
 from xlapy.program import TensorMap
 
 # A generator yields the reads that it needs and is sent their values, so nothing recurses.
@@ -39,6 +47,8 @@ class Emitter:
         self.buffers, self.code = buffers, Writer(names)
         self.addressing = Addressing(self.code, index_type)
         self.functions: dict[Computation, tuple[str, list[str]]] = {}  # Name and definition.
+        # For the instructions that a schedule computes in its own way, what emits them.
+        self.overrides: dict[Instruction, Callable[[Instruction, Index, Scope], Emission]] = {}
         self.tensor_maps: dict[tuple[str, TensorMap], str] = {}  # The parameter for each.
 
     def tensor_map(self, x: Instruction, description: TensorMap) -> str:
@@ -61,7 +71,8 @@ class Emitter:
             else:
                 scope = self.code.scope_of(index)
                 if (sent := scope.values.get((x, index))) is None:
-                    stack.append((self._emit(x, index, scope), scope, (x, index)))
+                    emit = self.overrides.get(x, self._emit)
+                    stack.append((emit(x, index, scope), scope, (x, index)))
 
     def values(self, wanted: Iterable[Read]) -> Emission:
         found = []

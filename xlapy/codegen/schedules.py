@@ -10,6 +10,7 @@ asking the elemental emitter for values at the indices of its plan.
 | scan | step along a line with a running total, storing as it goes |
 | row, column | for each stage: sweep, combine across the team; then a sweep that stores |
 | dot, skinny | multiply on tensor cores, then store; see `dot_schedule.py` |
+| nested | sweep the keys of attention, then store; see `nested_schedule.py` |
 
 XLA counterpart: LoopFusion, TransposeFusion, ScatterFusion and ReductionFusion. XLA has no scan
 schedule, and expands a cumulative sum into a tree of windows.
@@ -21,6 +22,7 @@ from collections.abc import Mapping, Sequence
 
 from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
+from xlapy.codegen.nested_schedule import NestedSchedule
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
 from xlapy.hlo import ops
@@ -55,6 +57,9 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
         _emit_update(emitter, accesses, plan, outputs)
     elif isinstance(plan, ScanPlan):
         _emit_scan(emitter, accesses, plan, outputs)
+    elif accesses.nest:
+        NestedSchedule(emitter, accesses, accesses.nest).emit()
+        _emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
     elif isinstance(plan, DotPlan | SkinnyPlan):
         ((x,),) = accesses.stages
         finished = (

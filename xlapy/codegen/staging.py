@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.writer import Scope
 from xlapy.hlo.element_type import ElementType
+from xlapy.indexing import Expression
 from xlapy.indexing.expression import add_terms
 from xlapy.passes.fusion.reads import Read, locate, split_lanes
 from xlapy.passes.fusion.slabs import VECTORS, Boxes, Slab, Staged
@@ -25,6 +26,24 @@ def operand_value(emitter: Emitter, read: Read, dtype: ElementType) -> str:
     if read.where:
         value = f"select({emitter.addressing.condition(read.where)}, {value}, 0)"
     return value
+
+
+def swizzled(emitter: Emitter, shared: str, slab: Slab, place: Expression) -> tuple[str, str]:
+    """The start and lanes of some places in a slab. Only the start needs the swizzle."""
+    lanes = add_terms(
+        (atom, factor)
+        for atom, factor in split_lanes(place).lanes.terms
+        if factor == 1 or factor % (8 * slab.depth) == 0
+    )
+    start, spell = place - lanes + slab.start, emitter.addressing.spell
+    scope = emitter.code.scope_of([start])
+    name = emitter.addressing.once(
+        ("swizzled", start),
+        scope,
+        f"{slab.name}_place",
+        lambda: f"swizzle({shared}, {spell(start)})",
+    )
+    return name, spell(lanes)
 
 
 class Ring:
@@ -54,7 +73,10 @@ class Ring:
         scope.lines += [first_warp] * bool(first_warp.lines)
         # Copies go first and stores last, so that all the loads are in flight together.
         for operand in sorted(self.by_threads, key=lambda operand: not operand.source):
-            place, lanes = self._place(operand.slab, slot)
+            start, lanes = swizzled(
+                self.emitter, self.shared, operand.slab, operand.slab.share.place
+            )
+            place = f"{slot} + {start}"
             if operand.source:
                 scope.add(self._copy(operand.source, place, lanes), f"{operand.read.operand.shape}")
                 continue
@@ -84,23 +106,6 @@ class Ring:
             place = f"{slot} + {slab.start + number * size}"
             barrier = f"{self.arrivals}, s32({step}) % {self.slots}"
             scope.add(f"copy_box({self.shared}, {place}, {size}, {barrier}, {name}, {at})")
-
-    def _place(self, slab: Slab, slot: str) -> tuple[str, str]:
-        """The start and lanes of what a thread stages. Only the start needs the swizzle."""
-        place = slab.share.place
-        lanes = add_terms(
-            (atom, factor)
-            for atom, factor in split_lanes(place).lanes.terms
-            if factor == 1 or factor % (8 * slab.depth) == 0
-        )
-        start = place - lanes + slab.start
-        swizzled = self.addressing.once(
-            ("swizzled", start),
-            self.code.top,
-            f"{slab.name}_place",
-            lambda: f"swizzle({self.shared}, {self.addressing.spell(start)})",
-        )
-        return f"{slot} + {swizzled}", self.addressing.spell(lanes)
 
     def _copy(self, read: Read, place: str, places: str) -> str:
         x, index, where = read

@@ -28,7 +28,7 @@ from xlapy.indexing import Expression, Variable
 from xlapy.passes.fusion.reads import Step, innermost_step
 
 _OWN_WORDS = "cuda block thread task first last row lane warp level"
-_OWN_WORDS += " lhs_row lhs_lane rhs_row rhs_lane group half pair down along term"
+_OWN_WORDS += " group half pair down along term key_group tile_key"
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(language), *_OWN_WORDS.split()])
 
 
@@ -42,6 +42,7 @@ class Names:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:48]
         if not re.fullmatch(r"[A-Za-z]\w*", stem) or re.fullmatch(r"(k|step)\d*", stem):
             stem = f"v{stem}"
+        stem += "s" * stem.endswith(("_row", "_lane"))  # Such names are those of lanes.
         name = stem
         while name in self.taken:
             self.taken[stem] += 1

@@ -25,10 +25,11 @@ from xlapy.passes.expanders import expand
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
+from xlapy.passes.fusion.propose_nests import prepare_softmax, propose_nests
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
-from xlapy.passes.rewrite import rewrite
+from xlapy.passes.rewrite import Match, rewrite
 from xlapy.passes.sparse_dot import recognise_sparse_dot
 from xlapy.passes.split_dots import plausible_parts, split_dot
 from xlapy.passes.split_reductions import split_reduction
@@ -87,9 +88,12 @@ class Pipeline:
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("unroll_loops", _everywhere(unroll_loops)),
-            Pass("prepare_operands", _in_kernels(partial(rewrite, matches=[prepare]))),
+            Pass("prepare_softmax", _in_kernels(partial(prepare_softmax, planner=planner))),
+            Pass(
+                "prepare_operands", _in_kernels(partial(self.rewrite_outside_nests, match=prepare))
+            ),
             Pass("split_dots", self.split_dots),
-            Pass("split_reductions", _in_kernels(partial(rewrite, matches=[split]))),
+            Pass("split_reductions", _in_kernels(partial(self.rewrite_outside_nests, match=split))),
             *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=pack)))]
             * (not planner.device.is_gpu),
             Pass("simplify", _everywhere(self.simplify), optional=False),
@@ -105,6 +109,7 @@ class Pipeline:
         known = [
             "tensor_cores",
             "overlap",
+            "nests",
             *(p.name for p in self.passes if p.optional),
             *self.simplifiers,
             *(r.name for r in RULES),
@@ -132,11 +137,20 @@ class Pipeline:
             if not any(changes):
                 break
 
+    def _in_nests(self, computation: Computation) -> set[Instruction]:
+        return {x for r in propose_nests(computation, self.planner).values() for x in r.members}
+
+    def rewrite_outside_nests(self, computation: Computation, match: Match) -> None:
+        nested = self._in_nests(computation)
+        rewrite(computation, [lambda x: None if x in nested else match(x)])
+
     def _instructions(self, module: Module) -> list[Instruction]:
         return [x for computation in kernel_computations(module) for x in computation.post_order()]
 
     def split_dots(self, module: Module) -> None:
-        counts = {x: plausible_parts(x, self.planner.device) for x in self._instructions(module)}
+        nested = set[Instruction]().union(*map(self._in_nests, kernel_computations(module)))
+        others = (x for x in self._instructions(module) if x not in nested)
+        counts = {x: plausible_parts(x, self.planner.device) for x in others}
         if self.tuner is not no_tuner:
             optimise = Pipeline(self.planner, skip=("prepare_operands", "split_dots")).run
             dots = [x for x in counts if len(counts[x]) > 1]

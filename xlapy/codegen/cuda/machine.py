@@ -93,6 +93,9 @@ class CudaMachine(LlvmMachine):
                 return self.extremum(name, *operands)
             text = f"{name[:3]}.NaN.f32 $0, $1, $2;"
             return self.each(lambda a, b: self.asm(text, "=f,f,f", FLOAT, a, b), *values)
+        if name == "power-of-two":
+            text = "ex2.approx.ftz.f32 $0, $1;"
+            return self.each(lambda a: self.asm(text, "=f,f", FLOAT, a), x.data)
         if name in ("popcnt", "count-leading-zeros"):
             word = cast(x, U64 if x.dtype.bits == 64 else U32)
             symbol = ("__nv_popc" if name == "popcnt" else "__nv_clz") + "ll" * (word.dtype is U64)
@@ -276,6 +279,10 @@ class CudaMachine(LlvmMachine):
     def ballot(self, x: Tile) -> Any:
         text = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
         return self.each(lambda a: self.asm(text, "=r,r", I32, a, pure=False), cast(x, U32).data)
+
+    def any_in_block(self, x: Tile) -> Any:
+        count = self.call("llvm.nvvm.barrier0.or", I32, cast(x, U32).data)
+        return (Tile(U32, (), count) != 0).data
 
     def release_next_kernel(self) -> None:
         self.statement("griddepcontrol.launch_dependents;")

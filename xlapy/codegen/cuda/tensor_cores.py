@@ -7,7 +7,7 @@ kernel source serves both. Either takes 32 bytes of the sweep at a time.
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -39,6 +39,15 @@ def _spelling(dtype: ElementType) -> tuple[str, str, int]:
         "f32" if dtype.is_float else "s32",
         256 // dtype.bits,
     )
+
+
+def _wgmma_text(wide: Matrix, totals: int, operands: Iterable[str], *, sparse: bool = False) -> str:
+    """One group of instructions, with the operands of each after its totals."""
+    name, total, depth = _spelling(wide.buffer.dtype)
+    shape = f"m64n{wide.rows}k{depth * (1 + sparse)}"
+    opcode = f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.{shape}.{total}.{name}.{name}"
+    products = " ".join(f"{opcode} {registers(0, totals)}, {rest};" for rest in operands)
+    return f"wgmma.fence.sync.aligned; {products} wgmma.commit_group.sync.aligned;"
 
 
 class TensorCoreMachine(CudaMachine):
@@ -134,11 +143,35 @@ class TensorCoreMachine(CudaMachine):
         self.statement("bar.sync 0;")
         return shared.data
 
-    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None) -> Any:
+    def start_product(
+        self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None, fresh: bool
+    ) -> Any:
         if self.has_wgmma:
-            return self.vector(self._wgmma(self.elements(totals.data), tall, wide, metadata))
+            return self.vector(self._wgmma(self.elements(totals.data), tall, wide, metadata, fresh))
         assert metadata is None
-        return self.vector(self._mma_from_shared(self.elements(totals.data), tall, wide))
+        first_row = (self.thread() >> 5 & 3) * 16
+        slices = (self._fragments(tall, first_row, part) for part in range(SLICES))
+        return self.vector(self._mma_from_shared(self.elements(totals.data), slices, wide))
+
+    def start_product_of(self, totals: Tile, tall: Tile, wide: Matrix) -> Any:
+        words, sums = self._in_words(tall), self.elements(totals.data)
+        slices, slabs = [words[n : n + 4] for n in range(0, len(words), 4)], [wide]
+        while len(slabs) * SLICES < len(slices):
+            slabs.append(slabs[-1].following)
+        if not self.has_wgmma:
+            for number, slab in enumerate(slabs):
+                sums = self._mma_from_shared(sums, slices[number * SLICES :][:SLICES], slab)
+            return self.vector(sums)
+        first, descriptors = (
+            len(sums) + len(words),
+            [d for s in slabs for d in self._descriptors(s)],
+        )
+        operands = (
+            f"{registers(len(sums) + 4 * n, 4)}, ${first + n}, 1, 1, 1, {wide.is_transposed:d}"
+            for n in range(len(slices))
+        )
+        text = _wgmma_text(wide, len(sums), operands)
+        return self.vector(self._accumulate(text, sums, *words, *descriptors))
 
     def _in_words(self, x: Tile) -> list[Any]:
         kind = vector_type(I32, x.size * x.dtype.bits // 32)
@@ -174,33 +207,27 @@ class TensorCoreMachine(CudaMachine):
         return [builder.add(first, I64(layout + (n * advance >> 4))) for n in range(SLICES)]
 
     def _wgmma(
-        self, totals: list[Any], tall: Matrix, wide: Matrix, metadata: Tile | None
+        self, totals: list[Any], tall: Matrix, wide: Matrix, metadata: Tile | None, fresh: bool
     ) -> list[Any]:
         dtype, count = tall.buffer.dtype, len(totals)
-        name, total, depth = _spelling(dtype)
         flags = ", 1, 1" * dtype.is_float  # The signs of the operands.
         flags += f", {tall.is_transposed:d}, {wide.is_transposed:d}" * (dtype.bits == 16)
         seconds, words, selectors = self._descriptors(wide), [], [""] * SLICES
         if metadata is not None:  # A slice of values meets two of the wide operand.
-            later = replace(wide, start=wide.start + wide.rows * SLICES * depth)
-            seconds, depth = (seconds + self._descriptors(later))[::2], 2 * depth
+            seconds = (seconds + self._descriptors(wide.following))[::2]
             words = self._in_words(permute(metadata, positions((2, 2)).T))
             selectors = [f" ${count + 2 * SLICES + n // 2}, {n % 2}," for n in range(SLICES)]
-        products = " ".join(
-            f"wgmma.mma_async{'.sp' * bool(words)}.sync.aligned"
-            f".m64n{wide.rows}k{depth}.{total}.{name}.{name}"
-            f" {registers(0, count)}, ${count + n}, ${count + SLICES + n},{selector} p{flags};"
+        operands = (
+            f"${count + n}, ${count + SLICES + n},{selector} {n > 0 or not fresh:d}{flags}"
             for n, selector in enumerate(selectors)
         )
-        text = (
-            "{.reg .pred p; setp.eq.u32 p, 0, 0; wgmma.fence.sync.aligned;"
-            f" {products} wgmma.commit_group.sync.aligned;}}"
-        )
+        text = _wgmma_text(wide, count, operands, sparse=bool(words))
+        totals = [total.type(ir.Undefined) for total in totals] if fresh else totals
         return self._accumulate(text, totals, *self._descriptors(tall), *seconds, *words)
 
-    def _fragments(self, matrix: Matrix, thread: Tile, first_row: Tile, part: int) -> list[Any]:
+    def _fragments(self, matrix: Matrix, first_row: Tile, part: int) -> list[Any]:
         """16 rows by one slice, as four quarters: down, then along the sweep."""
-        vector = 128 // matrix.buffer.dtype.bits
+        vector, thread = 128 // matrix.buffer.dtype.bits, self.thread()
         row, k = first_row + (thread & 8), (2 * part + (thread >> 4 & 1)) * vector
         # Each of eight threads gives the address of one 16-byte line of a quarter.
         if matrix.is_transposed:
@@ -223,13 +250,13 @@ class TensorCoreMachine(CudaMachine):
         )
         return self._accumulate(text, totals, *words, touches_memory=False)
 
-    def _mma_from_shared(self, totals: list[Any], tall: Matrix, wide: Matrix) -> list[Any]:
-        thread = self.thread()
-        for part in range(SLICES):
-            a = self._fragments(tall, thread, (thread >> 5 & 3) * 16, part)
+    def _mma_from_shared(
+        self, totals: list[Any], slices: Iterable[list[Any]], wide: Matrix
+    ) -> list[Any]:
+        for part, a in enumerate(slices):
             for row in range(0, wide.rows, 16):
-                b = self._fragments(wide, thread, as_tile(row, S32), part)
+                b = self._fragments(wide, as_tile(row, S32), part)
                 for half in range(2):
                     own = slice(row // 2 + 4 * half, row // 2 + 4 * half + 4)
-                    totals[own] = self._mma(tall.buffer.dtype, totals[own], *a, *b[half::2])
+                    totals[own] = self._mma(wide.buffer.dtype, totals[own], *a, *b[half::2])
         return totals

@@ -6,6 +6,7 @@ compute on lanes whose result it will throw away.
 XLA counterpart: ElementalIrEmitter.
 """
 
+import math
 from collections.abc import Callable
 
 from xlapy.codegen.language.tile import (
@@ -26,6 +27,7 @@ from xlapy.hlo.element_type import PRED, U64, integer_type
 __all__ = [
     "absolute", "add", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clamp",
     "cosine", "count_leading_zeros", "divide", "erf", "exponential", "exponential_minus_one",
+    "fast_exponential",
     "floor", "fma", "is_finite", "log", "log_plus_one", "logistic", "maximum", "minimum", "mulhi",
     "multiply", "popcnt", "power", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt",
     "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt",
@@ -45,6 +47,11 @@ exponential, exponential_minus_one = map(_primitive, ("exponential", "exponentia
 log, log_plus_one, tanh = map(_primitive, ("log", "log-plus-one", "tanh"))
 sine, cosine, tan, atan2 = map(_primitive, ("sine", "cosine", "tan", "atan2"))
 copy_sign = _primitive("copy-sign")
+
+
+def fast_exponential(x: Tile) -> Tile:
+    """For weights in f32: the error grows with `x` to 2^-17 of the result, and subnormals are 0."""
+    return elementwise("power-of-two", x * math.log2(math.e))
 
 
 def select(condition: Value, x: Value, y: Value) -> Tile:

@@ -39,6 +39,7 @@ __all__ = [
     "fma_lanes",
     "recycle",
     "start_product",
+    "start_product_of",
     "swizzle",
     "wait_for_boxes",
     "wait_for_copies",
@@ -114,15 +115,25 @@ def start_product(
     tall_transposed: bool = False,
     wide_transposed: bool = False,
     metadata: Tile | None = None,
+    fresh: bool = False,
 ) -> Tile:
     """Begins to add the product of the slabs that start at `tall` and `wide`. f32 is TF32.
 
     With `metadata`, the tall slab holds 2:4 values, and a second wide slab follows the first. The
     element (half, pair) of `metadata` is word `pair * 4 + thread % 4` of the thread's row.
+    `fresh` promises that the totals are zero, so that no registers need to be cleared.
     """
     a = Matrix(shared, as_tile(tall, S32), 64, tall_transposed)
     b = Matrix(shared, as_tile(wide, S32), 8 * totals.shape[0], wide_transposed)
-    return Tile(totals.dtype, totals.shape, machine().start_product(totals, a, b, metadata))
+    return Tile(totals.dtype, totals.shape, machine().start_product(totals, a, b, metadata, fresh))
+
+
+def start_product_of(
+    totals: Tile, tall: Tile, shared: Buffer, wide: Value, transposed: bool = False
+) -> Tile:
+    """The same, for a 16-bit tall operand that is laid out like totals. It may span some slabs."""
+    b = Matrix(shared, as_tile(wide, S32), 8 * totals.shape[0], transposed)
+    return Tile(totals.dtype, totals.shape, machine().start_product_of(totals, tall, b))
 
 
 def warp_product(totals: Tile, tall: Tile, wide: Tile) -> Tile:
@@ -147,9 +158,9 @@ def wait_for_products(totals: Tile, unfinished: int) -> Tile:
 
 
 def fma_lanes(a: Tile, b: Tile, totals: Tile) -> Tile:
-    """Adds the products along the last axis to the totals, one by one and without tensor cores."""
-    for lane in range(a.shape[-1]):
-        x, y = (permute(z, positions(z.shape)[..., lane : lane + 1]) for z in (a, b))
+    """Adds the products along the first axis to the totals, one by one and without tensor cores."""
+    for lane in range(a.shape[0]):
+        x, y = (permute(z, positions(z.shape)[lane]) for z in (a, b))
         totals = fma(x, y, totals)
     return totals
 

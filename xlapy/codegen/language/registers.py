@@ -1,11 +1,12 @@
 """Moving values between the lanes of a tile, and between the threads of a warp."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from xlapy.codegen.language.arithmetic import select
+from xlapy.codegen.language.arithmetic import bitwise_or, maximum, minimum, select
 from xlapy.codegen.language.tile import (
     Static,
     Tile,
@@ -21,7 +22,19 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import PRED, S32, U32, U64, integer_type
 from xlapy.hlo.shape import flatten
 
-__all__ = ["ballot", "broadcast", "lanes", "last_lane", "reduce_lanes", "scan_lanes", "shfl_xor"]
+__all__ = [
+    "any_in_block",
+    "ballot",
+    "broadcast",
+    "lanes",
+    "last_lane",
+    "reduce_lanes",
+    "reduce_quad",
+    "scan_lanes",
+    "shfl_xor",
+    "unless_wrapped",
+    "warp_extremes",
+]
 
 
 def lanes(*shape: int) -> Static:
@@ -73,6 +86,37 @@ def scan_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile, over: Static) -> 
 
 def last_lane(x: Tile) -> Tile:
     return permute(x, np.asarray(x.size - 1))
+
+
+def _across_threads(combine: Callable[[Tile, Tile], Tile], x: Tile, threads: int) -> Tile:
+    for level in range(threads.bit_length() - 1):
+        x = combine(x, shfl_xor(x, 1 << level))
+    return x
+
+
+def reduce_quad(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Tile:
+    """Combines the `x` of four neighbouring threads, which share the rows of a product."""
+    return _across_threads(combine, x, 4)
+
+
+def warp_extremes(x: Tile, where: Value = True) -> tuple[Tile, ...]:
+    """The least and the greatest element in a whole warp, of those where `where` holds."""
+    ends = (-math.inf, math.inf) if x.dtype.is_float else x.dtype.limits
+    pairs = (minimum, select(where, x, ends[1])), (maximum, select(where, x, ends[0]))
+    own = ((f, reduce_lanes(f, y, positions(y.shape))) for f, y in pairs)
+    return tuple(_across_threads(f, y, 32) for f, y in own)
+
+
+def unless_wrapped(lower: Tile, upper: Tile, least: int, most: int) -> tuple[Tile, Tile]:
+    """Some bounds, or those of the whole type if they overflow it."""
+    fits = (lower >= least) & (upper <= most)
+    return select(fits, lower, least), select(fits, upper, most)
+
+
+def any_in_block(x: Tile) -> Tile:
+    """A barrier, and whether any element of `x` is true in any thread."""
+    own = reduce_lanes(bitwise_or, x, positions(x.shape))
+    return Tile(PRED, (), machine().any_in_block(own))
 
 
 def ballot(x: Tile) -> Tile:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,9 @@ class Machine:
     def ballot(self, x: Tile) -> Any:
         """A u32 with a bit for each thread of the warp, set if its `x` is true."""
 
+    def any_in_block(self, x: Tile) -> Any:
+        """A barrier that also says whether the scalar `x` is true in any thread."""
+
     def copy_async(self, to: Address, source: Address) -> None:
         """This and those after it, up to `recycle`, are described in `matrices.py`."""
 
@@ -87,8 +90,10 @@ class Machine:
     def wait_for_boxes(self, barrier: Barrier, turn: Tile) -> None: ...
 
     def start_product(
-        self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None
+        self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None, fresh: bool
     ) -> Any: ...
+
+    def start_product_of(self, totals: Tile, tall: Tile, wide: Matrix) -> Any: ...
 
     def warp_product(self, totals: Tile, tall: Tile, wide: Tile) -> Any: ...
 
@@ -188,6 +193,11 @@ class Matrix:
     start: Tile
     rows: int
     is_transposed: bool
+
+    @property
+    def following(self) -> Matrix:
+        """The slab after this one."""
+        return replace(self, start=self.start + self.rows * 1024 // self.buffer.dtype.bits)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:

@@ -30,7 +30,10 @@ from xlapy.indexing import (
     simplify,
     within,
 )
+from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
+from xlapy.passes.fusion.nest import find_nest
+from xlapy.passes.fusion.nested_plan import NestedPlan, PlannedNest, planned_nest
 from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
@@ -40,6 +43,7 @@ from xlapy.passes.fusion.reads import (
     Read,
     apply_map,
     as_scan,
+    downstream,
     guard,
     locate,
     reads,
@@ -52,15 +56,11 @@ from xlapy.passes.fusion.reads import (
     swept_dims,
     unflatten,
 )
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import Operand, Staged, stage_slab
 
 MAX_EVALUATIONS = 600  # Numba's compile time grows faster than a kernel's length.
 MAX_DIVISIONS = 64  # In one index.
-
-
-class NoPlanError(Exception):
-    """A plan cannot run a region. The message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Accesses:
     stages: list[list[Instruction]]
     write_sweep: int  # The stage whose sweep also writes, or one past the last.
     staged: list[Staged]
+    nest: PlannedNest | None
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -126,7 +127,9 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     stages = _stages(region, plan)
     stage_of = {x: number for number, stage in enumerate(stages) for x in stage}
     write_sweep = max(_last_stages(region, plan, stage_of), default=0)
-    writes = _writes(region, plan, write_sweep, stages)
+    nest = find_nest(region) if isinstance(plan, NestedPlan) else None
+    planned = planned_nest(nest, plan) if nest and isinstance(plan, NestedPlan) else None
+    writes = _nested_writes(planned) if planned else _writes(region, plan, write_sweep, stages)
     evaluated: dict[tuple[Instruction, Index], list[Read]] = {}
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
@@ -140,10 +143,18 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             swept: Index = ()
             if isinstance(x.op, ops.Scatter):
                 raise NoPlanError("a scatter can only be the root of its kernel")
+            if planned and (own := _nested_reads(x, index, planned)) is not None:
+                evaluated[x, index] = []
+                pending += own
+                reached.add(x)
+                continue
             if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
                 swept = team_sweep(x, plan, stage_of[x])
                 reached.add(x)
-            elif isinstance(plan, ProductPlan) and (x, index) == (product, *plan.positions):
+            elif isinstance(plan, DotPlan | SkinnyPlan) and (x, index) == (
+                product,
+                *plan.positions,
+            ):
                 staged, wanted = _operands(x, region, plan)
                 evaluated[x, index] = []
                 pending += wanted
@@ -166,7 +177,10 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         raise NoPlanError("the product is not read at the block's own tile")
     stages = [[x for x in stage if x in reached] for stage in stages or [region.ordered]]
     read = {x: list(indices) for x, indices in loads.items()}
-    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep, staged)
+    if planned:
+        staged = planned.streamed
+        read |= {x: [s.read.index for s in slabs] for (x, _), slabs in planned.planes.items()}
+    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep, staged, planned)
 
 
 def last_product(region: Region) -> Instruction | None:
@@ -263,7 +277,9 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     if isinstance(plan, TeamPlan):
         return [_team_write(x, plan, sweep, stages) for x in region.outputs]
     assert isinstance(plan, ParallelPlan)
-    known = _downstream(region, plan) if isinstance(plan, ProductPlan) else {}
+    known = {}
+    if isinstance(plan, ProductPlan) and (product := last_product(region)):
+        known = downstream(region, {product: (plan.positions[0], plan.inside(plan.positions[0]))})
     if any(x not in known and x.array.size != math.prod(plan.dims) for x in region.outputs):
         raise NoPlanError("its outputs differ in size")
     return [
@@ -273,20 +289,36 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     ]
 
 
-def _downstream(region: Region, plan: ProductPlan) -> dict[Instruction, tuple[Index, Guard]]:
-    """Where a thread's elements of the product end up, if the epilogue moves or crops them."""
-    (position,) = plan.positions
-    known = {x: (position, plan.inside(position)) for x in [last_product(region)] if x}
-    for x in region.ordered:
-        if y := next((y for y in x.operands if y in known), None):
-            index, where = known[y]
-            if isinstance(x.op, ops.Transpose):
-                known[x] = tuple(index[axis] for axis in x.op.permutation), where
-            elif isinstance(x.op, ops.Slice) and reads(x, index).operands[0].index == index:
-                known[x] = index, guard([*where, *locate(index, x.array.dims)[1]])
-            elif isinstance(x.op, ops.Pointwise | ops.Reshape) and x.array.size == y.array.size:
-                known[x] = reshaped(index, y.array.dims, x.array.dims), where
-    return known
+def _nested_writes(planned: PlannedNest) -> list[Write]:
+    plan, writes = planned.plan, []
+    for x, (index, where) in planned.nest.writes.items():
+        point = planned.point(planned.row, constant(0), plan.fragment[1])
+        constraints = [within(planned.row, planned.lines), *(c.substitute(point) for c in where)]
+        if planned.nest.outer in planned.nest.sources(Read(x, index)):
+            constraints.append(within(plan.fragment[1], plan.lines[1 - plan.tall]))
+        else:  # All four threads of a quad have a row's totals.
+            constraints.append(Constraint(plan.thread % 4, Interval(0, 0)))
+        writes.append(_write(x, substituted(index, point), guard(constraints)))
+    return writes
+
+
+def _nested_reads(x: Instruction, index: Index, planned: PlannedNest) -> list[Read] | None:
+    """What `x` reads, if the nested schedule computes it in its own way."""
+    nest = planned.nest
+    if x in nest.inner:
+        if planned.plan.step not in variables_of(index):
+            raise NoPlanError(f"{x.name} does not move on with the keys")
+        return [staged.read for staged in (*planned.row_sides[x], *planned.key_sides[x])]
+    if x in nest.totals:
+        values = [staged.read for staged in planned.values] if x is nest.outer else []
+        return [planned.at(nest.totals[x].term), *values]
+    if x in nest.weights:
+        return [planned.at(nest.weights[x])]
+    if x in nest.deferred:
+        operands = reads(x, index).operands
+        factor = next(own[nest.deferred[x]] for (y, _), own in nest.edges.items() if y is x)
+        return [operands[1 - nest.deferred[x]], planned.at(factor, key=constant(0))]
+    return None
 
 
 def _write(x: Instruction, index: Index, where: Guard) -> Write:

@@ -3,7 +3,7 @@
 >>> from xlapy.device import H100
 >>> copy = KernelWork(1, 65536, 128, 32, 20, 1, 0, memory_bytes=3e8, l2_bytes=3e8, cache_lines=32)
 >>> round(estimate(copy, H100) * 1e6)
-105
+106
 
 Pass another function as `Options(cost_model=...)` to steer fusion and the choice of plans.
 
@@ -19,6 +19,7 @@ DEPENDENT_ISSUE_CLOCKS = 3  # Between two instructions of one GPU thread.
 BARRIER_CLOCKS = 200  # With the shuffles before it.
 MAX_RESIDENT_BLOCKS = 32
 FILL_ROUND_TRIPS = 3
+SECONDS_A_BLOCK = 0.5e-9
 
 
 def resident_blocks(work: KernelWork, device: DeviceDescription) -> int:
@@ -56,6 +57,8 @@ def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
 def estimate(work: KernelWork, device: DeviceDescription) -> float:
     times = bounds(work, device).values()
     fixed = work.launches * device.launch_cost
+    if device.is_gpu:  # The first wave cannot start all at once.
+        fixed += min(work.blocks, device.processors * 8) * SECONDS_A_BLOCK
     if work.shared_bytes:
         # A pipeline fills and drains in each block, which only the blocks beside it can hide.
         blocks = ceil_div(work.blocks, device.processors)

@@ -27,6 +27,7 @@ from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
 from xlapy.passes.fusion.plans import minor_size, power_of_two
 from xlapy.passes.fusion.reads import (
     SWEEPING,
+    Read,
     locate,
     operand_maps,
     reads,
@@ -103,13 +104,18 @@ def product_plans(
     rows = (minor_size(y.array.dims) for y in (x, *region.outputs) if y.array.size > 1)
     is_sparse = device.is_hopper and dtype.bits == 16 and _has_sparse_operand(x, region)
     tall = int(lines[0] < min(lines[1], PANEL) and not is_sparse)
-    largest = [_largest_input(x, side, region) for side in range(2)]
+    index, swept = numbered("d", x.array.dims), numbered("s", swept_dims(x))
+    operands = reads(x, index, swept).operands
+    along = [
+        lies_along(read, swept, [index[axis] for axis in axes], region)
+        for read, axes in zip(operands, free_axes(x), strict=True)
+    ]
     form: dict[str, Any] = {
         "dims": x.array.dims,
         "free": free_axes(x),
         "swept": swept_dims(x),
         "tall": tall,
-        "along_sweep": (largest[0][1] or is_sparse, largest[1][1]),
+        "along_sweep": (along[0] or is_sparse, along[1]),
         "dtype": dtype,
         "result_type": x.array.dtype,
     }
@@ -121,7 +127,7 @@ def product_plans(
         tiled = form | {"on_tensor_cores": on_tensor_cores, "is_sparse": is_sparse}
         plans += _dot_plans(tiled, lines, width, device, any(computed) and not is_sparse, every)
     if on_tensor_cores and not is_sparse and lines[1 - tall] <= MOST_SKINNY_LINES <= lines[tall]:
-        stored_bits = result_shape(largest[tall][0]).dtype.bits
+        stored_bits = result_shape(_largest_input(operands[tall], region)[0]).dtype.bits
         plans += _skinny_plans(form, lines, width, stored_bits, device, every)
     return plans
 
@@ -205,10 +211,8 @@ def _skinny_plans(
     return plans
 
 
-def _largest_input(x: Instruction, side: int, region: Region) -> tuple[Instruction, bool]:
-    """The largest input behind an operand, and whether its neighbours are so in the sweep."""
-    index, swept = numbered("d", x.array.dims), numbered("s", swept_dims(x))
-    pending, reached = [reads(x, index, swept).operands[side]], dict[Instruction, Index]()
+def _largest_input(read: Read, region: Region) -> tuple[Instruction, Index]:
+    pending, reached = [read], dict[Instruction, Index]()
     while pending:
         y, at, _ = pending.pop()
         is_opaque = y not in region.members or isinstance(y.op, (*SWEEPING, ops.Scatter))
@@ -216,7 +220,15 @@ def _largest_input(x: Instruction, side: int, region: Region) -> tuple[Instructi
             pending += reads(y, at).operands
         reached.setdefault(y, at)
     y = max(reached, key=lambda y: (y not in region.members, result_shape(y).nbytes))
-    offset = locate(reached[y], result_shape(y).dims)[0]
+    return y, reached[y]
+
+
+def lies_along(
+    read: Read, swept: Sequence[Variable], lines: Sequence[Variable], region: Region
+) -> bool:
+    """Whether neighbours in the largest input behind an operand are neighbours in the sweep."""
+    y, index = _largest_input(read, region)
+    offset = locate(index, result_shape(y).dims)[0]
 
     def stride(variables: Sequence[Variable]) -> float:
         fastest = [v for v in variables if v.range.size > 1][-1:]
@@ -224,4 +236,4 @@ def _largest_input(x: Instruction, side: int, region: Region) -> tuple[Instructi
         moved = offset.evaluate(origin | dict.fromkeys(fastest, 1)) - offset.evaluate(origin)
         return abs(moved) or math.inf
 
-    return y, stride(swept) <= stride([index[axis] for axis in free_axes(x)[side]])
+    return stride(swept) <= stride(lines)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -20,13 +20,14 @@ from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
 from xlapy.passes.fusion import cost_model
 from xlapy.passes.fusion.accesses import (
-    NoPlanError,
     geometry,
     last_product,
     trace_accesses,
     updater,
 )
 from xlapy.passes.fusion.dot_planner import product_lines, product_plans
+from xlapy.passes.fusion.nest import find_nest
+from xlapy.passes.fusion.nested_plan import FEWEST_KEYS, nested_plans
 from xlapy.passes.fusion.plans import (
     ColumnPlan,
     LoopPlan,
@@ -40,7 +41,7 @@ from xlapy.passes.fusion.plans import (
     power_of_two,
 )
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import PANEL
 from xlapy.passes.fusion.work import KernelWork, count_work, unreshaped
 from xlapy.program import MAX_ARGUMENTS
@@ -114,6 +115,8 @@ class Planner:
 
     def price(self, region: Region, plan: Plan) -> Estimate:
         work = count_work(trace_accesses(region, plan), self.device)
+        if work.shared_bytes > self.device.shared_bytes:
+            raise NoPlanError(f"it would need {work.shared_bytes} bytes of shared memory")
         return Estimate(
             plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
         )
@@ -123,12 +126,15 @@ class Planner:
         if x := updater(region):
             yield from self.update_plans(x, width)
             return
+        if plans := self.nested_plans(region):
+            yield from plans
+            return
         if (x := last_product(region)) and self.uses_tensor_cores:
-            plans = product_plans(
+            products = product_plans(
                 x, region, width, self.device, tf32=self.options.tf32, every=every
             )
-            yield from plans
-            if plans and min(*product_lines(x), geometry(x)[1]) >= PANEL:
+            yield from products
+            if products and min(*product_lines(x), geometry(x)[1]) >= PANEL:
                 return  # Nothing else comes near, so it is not worth pricing.
         sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
         for x in sweeping:
@@ -150,6 +156,18 @@ class Planner:
             yield from self.transpose_plans(dims, width)
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
             yield TransposePlan(dims, len(dims) - 2, 1, threads=1, repeats=1, width=width)
+
+    def nested_plans(self, region: Region) -> Sequence[Plan]:
+        if not self.uses_tensor_cores or "nests" in self.options.disable:
+            return []
+        try:
+            nest = find_nest(region)
+            is_wide = nest and math.prod(v.range.size for v in nest.keys) >= FEWEST_KEYS
+            return (
+                nested_plans(nest, self.device, tf32=self.options.tf32) if nest and is_wide else []
+            )
+        except NoPlanError:
+            return []  # Any other schedule still can, a thread at a time.
 
     def vector_width(self, region: Region) -> int:
         """How many elements fill a vector, in the type that most of the traffic has."""

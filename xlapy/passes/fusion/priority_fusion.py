@@ -31,10 +31,11 @@ from xlapy.hlo import ops
 from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.contract_multiply_add import is_contracted
-from xlapy.passes.fusion.accesses import NoPlanError, updated_operands
+from xlapy.passes.fusion.accesses import updated_operands
 from xlapy.passes.fusion.planner import Estimate, Planner
-from xlapy.passes.fusion.reads import FUSIBLE
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.propose_nests import propose_nests
+from xlapy.passes.fusion.reads import is_fusible
+from xlapy.passes.fusion.region import NoPlanError, Region
 
 MAX_SIBLINGS = 8  # How many other readers of an array a kernel is tried with.
 
@@ -80,13 +81,6 @@ def default_worklist(computation: Computation) -> list[Instruction]:
     return computation.post_order()
 
 
-def is_fusible(x: Instruction) -> bool:
-    if isinstance(x.op, ops.GetTupleElement):
-        return is_fusible(x.operands[0])
-    # A bitcast that is still here changes the width of elements, which only memory can do.
-    return isinstance(x.op, FUSIBLE) and not isinstance(x.op, ops.Bitcast)
-
-
 def _is_free(x: Instruction) -> bool:
     """Whether every reader should hold its own copy, whatever the cost model says."""
     return isinstance(x.op, ops.Reshape) or constant_value(x) is not None or is_contracted(x)
@@ -125,8 +119,9 @@ class PriorityFusion:
                 self._enqueue(node)
 
     def _start(self, computation: Computation) -> None:
-        """Makes a kernel of each instruction that something reads from memory."""
+        """Makes a kernel of each instruction that something reads from memory, or of its nest."""
         needed, nodes = {computation.root}, list[Node]()
+        nests = propose_nests(computation, self.planner) if self.fuel != 0 else {}
         for x in reversed(computation.post_order()):
             if x not in needed or x in self.writer:
                 continue
@@ -135,6 +130,7 @@ class PriorityFusion:
             if is_fusible(x) and not isinstance(x.op, ops.Reshape):
                 is_element = isinstance(x.op, ops.GetTupleElement)
                 node = _seed(sorted(x.operands[0].users, key=lambda y: y.id) if is_element else [x])
+                node = nests.get(x, node)
                 try:
                     self.estimates[node] = self.planner.plan(node)
                 except NoPlanError as error:

@@ -41,6 +41,7 @@ from xlapy.indexing import (
     within,
 )
 from xlapy.indexing.expression import add_terms, variables_of
+from xlapy.passes.fusion.region import Region
 
 Guard = tuple[Constraint, ...]
 
@@ -115,6 +116,13 @@ SWEEPING = ops.Reduction, ops.Contraction  # Ops that read a whole range for eac
 CHOOSING = ops.Concatenate, ops.Pad, ops.DynamicUpdateSlice  # Ops that take one of their reads.
 # The operands after these only give positions, which come in as runtime variables.
 _ARRAY_OPERANDS: dict[type, int] = {ops.Gather: 1, ops.DynamicSlice: 1, ops.DynamicUpdateSlice: 2}
+
+
+def is_fusible(x: Instruction) -> bool:
+    if isinstance(x.op, ops.GetTupleElement):
+        return is_fusible(x.operands[0])
+    # A bitcast that is still here changes the width of elements, which only memory can do.
+    return isinstance(x.op, FUSIBLE) and not isinstance(x.op, ops.Bitcast)
 
 
 def result_shape(x: Instruction) -> Shape:
@@ -199,6 +207,25 @@ def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
         found = [r for r in found if not any(c.never_holds for c in r.where)] or found[-1:]
         found = found[: next((n + 1 for n, read in enumerate(found) if not read.where), None)]
     return Reads(found, tuple(pair for pair in loaded if pair[0].range.size > 1))
+
+
+Place = tuple[Index, Guard]
+
+
+def downstream(region: Region, known: Mapping[Instruction, Place]) -> dict[Instruction, Place]:
+    """Where some elements end up, in the members that map, move or crop them."""
+    known = dict(known)
+    for x in region.ordered:
+        sources = [y for y in x.operands if y in known]
+        if sources and x not in known:
+            y, (index, where) = sources[0], known[sources[0]]
+            if isinstance(x.op, ops.Transpose):
+                known[x] = tuple(index[axis] for axis in x.op.permutation), where
+            elif isinstance(x.op, ops.Slice) and reads(x, index).operands[0].index == index:
+                known[x] = index, guard([*where, *locate(index, x.array.dims)[1]])
+            elif isinstance(x.op, ops.Pointwise | ops.Reshape) and x.array.size == y.array.size:
+                known[x] = reshaped(index, y.array.dims, x.array.dims), where
+    return known
 
 
 def runtime_variable(

@@ -16,6 +16,10 @@ from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 
 
+class NoPlanError(Exception):
+    """A plan cannot run a region. The message is the reason."""
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     members: frozenset[Instruction]

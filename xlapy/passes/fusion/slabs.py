@@ -73,6 +73,12 @@ class Slab:
         """Whether tensor cores cannot take it as it lies, so that threads must transpose it."""
         return not self.along_sweep and not self.is_transposed
 
+    def place(self, line: Expression, swept: Expression) -> Expression:
+        """Where an element is in the slab, before the swizzle."""
+        if self.is_transposed:
+            return (line // PANEL * PANEL + swept) * PANEL + line % PANEL
+        return line * self.depth + swept
+
     @cached_property
     def share(self) -> Share:
         thread, name = self.thread, self.name

@@ -25,6 +25,7 @@ from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
+from xlapy.passes.fusion.nested_plan import PlannedNest
 from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
@@ -35,11 +36,12 @@ from xlapy.passes.fusion.reads import (
     result_shape,
     split_lanes,
 )
-from xlapy.passes.fusion.slabs import VECTORS
+from xlapy.passes.fusion.slabs import PANEL, VECTORS
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
 SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
+STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
 
@@ -78,9 +80,9 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
         if isinstance(v, Lane):
             point[v] = np.arange(v.range.size).reshape(-1, *[1] * v.axis)
         elif v.name == "thread":
-            point[v] = np.arange(threads).reshape(-1, 1, 1)
+            point[v] = np.arange(threads).reshape(-1, 1, 1, 1)
     starts, pattern = np.broadcast_arrays(
-        start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1))
+        start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1, 1))
     )[:2]
     addresses = (starts + pattern).reshape(threads, -1) * bits // 8
     # Lanes move together if they have the same start and lie in one vector.
@@ -227,9 +229,44 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         l2_bytes=l2_bytes,
         cache_lines=cache_lines,
     )
+    if accesses.nest:
+        return _with_nest(work, accesses.nest)
     if isinstance(plan, SkinnyPlan):
         return _with_warp_products(work, plan)
     return _with_pipeline(work, accesses, plan) if isinstance(plan, DotPlan) else work
+
+
+def _with_nest(work: KernelWork, planned: PlannedNest) -> KernelWork:
+    plan, nest = planned.plan, planned.nest
+    scores, columns = plan.keys // 2, plan.tile[1 - plan.tall]
+    slabs = [s.slab for group in (*planned.key_sides.values(), planned.values) for s in group]
+    products = plan.steps * plan.rows * sum(slab.lines for slab in slabs) * PANEL
+    is_computed = any(not s.source and not s.boxes for s in planned.streamed)
+    exponentials = sum(x.op.opcode == "exponential" for x, _ in nest.edges)
+    # The totals take an instruction a term. An exponential here takes two, not its usual cost.
+    each = (
+        len(nest.totals)
+        + exponentials * 2
+        - sum(
+            _flops(x)
+            for x, _ in nest.edges
+            if x.op.opcode == "exponential" and x not in nest.weights
+        )
+    )
+    flops = work.flops + plan.steps * (scores * each + columns // 2 + STEP_OVERHEAD)
+    fma = 0 if plan.on_tensor_cores else products / plan.threads
+    return replace(
+        work,
+        registers=min(
+            255, 32 + scores * (len(nest.inner) + len(planned.planes) // 2) + columns // 2
+        ),
+        flops=flops + fma,
+        round_trips=work.round_trips + 2 + plan.steps * (1 if is_computed else 0.5 / plan.ahead),
+        barriers=3 * plan.steps,
+        l2_bytes=work.l2_bytes / 2,
+        shared_bytes=planned.shared_bytes + 4 * plan.steps,
+        tensor_products=products * plan.on_tensor_cores,
+    )
 
 
 def _with_warp_products(work: KernelWork, plan: SkinnyPlan) -> KernelWork:
@@ -239,7 +276,6 @@ def _with_warp_products(work: KernelWork, plan: SkinnyPlan) -> KernelWork:
         registers=min(255, 48 + products // 32 + plan.terms * plan.tile[plan.tall] // 32),
         flops=work.flops / 2,  # Its arithmetic is on packed pairs.
         round_trips=work.round_trips + plan.steps,
-        shared_bytes=plan.shared_bytes,
         tensor_products=2 * plan.steps * plan.depth * products * plan.dtype.bits / 16,
     )
 

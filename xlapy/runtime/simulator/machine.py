@@ -45,6 +45,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "shift-right": np.right_shift,
     "copy-sign": np.copysign,
     "fma": _fma,
+    "power-of-two": np.exp2,
 }
 
 
@@ -165,6 +166,11 @@ class Lockstep(Machine):
         self._require_together(WARP, "a vote in which a part of the warp takes no part")
         flags = np.broadcast_to(x.data, (*x.shape, self.ids.size))
         return np.repeat(np.packbits(flags, -1, "little").view(np.uint32), WARP, -1)
+
+    def any_in_block(self, x: Tile) -> Any:
+        self.syncthreads()
+        flags = np.broadcast_to(x.data, self.ids.shape).reshape(len(self.blocks), -1)
+        return np.repeat(flags.any(1), self.kernel.threads)
 
     def wait_for_earlier_kernels(self) -> None:
         self.has_waited = bool(self.mask.all())

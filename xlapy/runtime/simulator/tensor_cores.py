@@ -7,7 +7,7 @@ kernel that reads a copy too early, or overwrites what a product may still be re
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from xlapy.runtime.simulator.memory import Integers
 
 TF32_BITS = 0xFFFFE000
 NOWHERE = -1
+# From a matrix's axes (warp, half, quad, group, thread of the quad, pair) to those of a tile.
+_TO_REGISTERS = 3, 1, 5, 0, 2, 4
 
 
 @dataclass
@@ -45,7 +47,7 @@ def _as_multiplied(values: Any) -> Any:
 class TensorCoreLockstep(Lockstep):
     def __init__(self, kernel: Kernel, blocks: range, barriers: Integers) -> None:
         super().__init__(kernel, blocks, barriers)
-        self.copies: list[list[tuple[Address, Tile]]] = [[]]  # The last group is still open.
+        self.copies: list[list[tuple[Any, Address, Tile]]] = [[]]  # The last group is still open.
         self.products: list[list[Address]] = []
         self.barriers_of_boxes: list[_Barriers] = []
 
@@ -55,7 +57,7 @@ class TensorCoreLockstep(Lockstep):
             value if source.mask is None else select(source.mask, value, 0), to.shape
         )
         self._begin_copy(to, value)
-        self.copies[-1].append((to, value))
+        self.copies[-1].append((self.mask, to, value))
 
     def _begin_copy(self, to: Address, value: Tile) -> None:
         self.store(to, value)
@@ -66,8 +68,9 @@ class TensorCoreLockstep(Lockstep):
 
     def wait_for_copies(self, unfinished: int) -> None:
         while len(self.copies) > unfinished + 1:
-            for to, value in self.copies.pop(0):
-                self.store(to, value)
+            for mask, to, value in self.copies.pop(0):
+                with self.only(mask):
+                    self.store(to, value)
 
     def box_barriers(self, count: int, boxes: int) -> Any:
         self.syncthreads()
@@ -158,13 +161,12 @@ class TensorCoreLockstep(Lockstep):
             values = values.reshape(groups, -1, 64, 64).swapaxes(2, 3)
         return _as_multiplied(values).reshape(groups, matrix.rows, -1)
 
-    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None) -> Any:
-        self._require_together(
-            WARPGROUP, "a product in which a part of the warpgroup takes no part"
-        )
+    def start_product(
+        self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None, fresh: bool
+    ) -> Any:
         matrices = [tall, wide]
         if metadata is not None:
-            matrices.append(replace(wide, start=wide.start + wide.rows * PANEL))
+            matrices.append(wide.following)
         self.products.append(list(map(self._address, matrices)))
         a, *slabs = map(self._read, matrices, self.products[-1])
         b = np.concatenate(slabs, -1)
@@ -172,10 +174,24 @@ class TensorCoreLockstep(Lockstep):
             # From the axes half, pair, warp, thread // 4 and thread % 4, to rows of words.
             words = metadata.data.reshape(2, 2, -1, 8, 4).transpose(2, 0, 3, 1, 4)
             a = Densify.of(Shape(F32, a.shape)).evaluate(a, words)
-        # The axes are: warp, half, thread // 4, group, thread % 4 and pair.
+        return self._added(totals, a, b)
+
+    def start_product_of(self, totals: Tile, tall: Tile, wide: Matrix) -> Any:
+        slabs = [wide]
+        while len(slabs) * 8 < tall.shape[0]:
+            slabs.append(slabs[-1].following)
+        self.products.append(list(map(self._address, slabs)))
+        b = np.concatenate(list(map(self._read, slabs, self.products[-1])), -1)
+        held = np.broadcast_to(tall.data, (*tall.shape, self.ids.size)).astype(np.float32)
+        a = held.reshape(*tall.shape, -1, 8, 4).transpose(np.argsort(_TO_REGISTERS))
+        return self._added(totals, a.reshape(len(b), PANEL, -1), b)
+
+    def _added(self, totals: Tile, a: Any, b: Any) -> Any:
+        problem = "a product in which a part of the warpgroup takes no part"
+        self._require_together(WARPGROUP, problem)
         product = (a @ b.swapaxes(1, 2)).astype(totals.dtype.numpy)
-        product = product.reshape(-1, 2, 8, wide.rows // 8, 4, 2)
-        return totals.data + product.transpose(3, 1, 5, 0, 2, 4).reshape(*totals.shape, -1)
+        product = product.reshape(-1, 2, 8, totals.shape[0], 4, 2).transpose(_TO_REGISTERS)
+        return totals.data + product.reshape(*totals.shape, -1)
 
     def wait_for_products(self, totals: Tile, unfinished: int) -> Any:
         while len(self.products) > unfinished:
