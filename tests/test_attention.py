@@ -41,7 +41,7 @@ def nests_are_cheap():
 
 def check(function, *arrays, backend="sim", tolerance=None, **options):
     """Compares with the interpreter, and returns the kernels."""
-    text = lowered(function, *arrays)
+    text = lowered(function, *arrays, platform="cuda")
     executable = xlapy.compile(text, backend, xlapy.Options(autotune_seconds=0, **options))
     got = [np.asarray(x) for x in flatten(executable(*arrays))]
     expected = run(text, *arrays, backend="interpreter")
@@ -76,7 +76,7 @@ MASKS = {
     "left padding": lambda s, numbers: (offsets(s) >= 0) & (numbers[:, None, : s.shape[-1]] > 1),
     "length": lambda s, numbers: jnp.arange(s.shape[-1]) < 70 * numbers[:, -1:, None] - 140,
     "segments": lambda s, n: n[:, : s.shape[-2], None] == n[:, None, : s.shape[-1]],
-    "stripes": lambda s, numbers: (offsets(s) % 3 == 0) | (offsets(s) + 2**31 - 100 < 0),
+    "stripes": lambda s, numbers: (offsets(s) % 3 == 0) | (offsets(s) + (2**31 - 100) < 0),
 }
 
 

@@ -38,6 +38,9 @@ class Kernel:
     seconds: float = field(default=0, compare=False)  # As the cost model predicts.
     # The parameters after its buffers: each describes the buffer at some position.
     tensor_maps: tuple[tuple[int, TensorMap], ...] = field(default=(), repr=False)
+    resident: int = (
+        0  # If not 0, it must use so few registers that this many blocks fit a processor.
+    )
     starts_early: bool = False  # Whether it waits by itself for the kernels before it.
 
 

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from xlapy.codegen.elemental import Emitter
-from xlapy.codegen.staging import Ring, operand_value, swizzled
+from xlapy.codegen.staging import Ring, operand_value, swizzled, warp_number
 from xlapy.codegen.writer import Scope
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Instruction
@@ -55,11 +55,9 @@ def multiply_slabs(
     """Adds the product of a tall and a wide slab: on tensor cores, or by FMA at some lines."""
     (tall, wide), addressing = slabs, emitter.addressing
     if fma_lines is None:
-        panel = simplify(tall.thread // WARPGROUP * PANEL * tall.depth + tall.start)
-        starts = (
-            f"{slots[0]} + s32({addressing.named(panel, 'panel')})",
-            f"{slots[1]} + {wide.start}",
-        )
+        text = f"{warp_number(emitter)} // {WARPGROUP // 32} * {PANEL * tall.depth} + {tall.start}"
+        panel = addressing.once(text, emitter.code.top, "panel", lambda: text)
+        starts = f"{slots[0]} + {panel}", f"{slots[1]} + {wide.start}"
         flags = (
             f"{n}_transposed=True" for n, s in (("tall", tall), ("wide", wide)) if s.is_transposed
         )

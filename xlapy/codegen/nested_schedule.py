@@ -15,7 +15,10 @@ inner products, the weights, the deferred factors and the masks.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from xlapy.codegen.dot_schedule import multiply_slabs, zeros
@@ -25,6 +28,7 @@ from xlapy.codegen.tile_bounds import PARTIAL, SKIPPED, TileBounds
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
 from xlapy.hlo import ops
+from xlapy.hlo.builder import constant_value
 from xlapy.hlo.element_type import F32, ElementType
 from xlapy.hlo.graph import Instruction
 from xlapy.indexing import Index, constant, simplify, within
@@ -37,6 +41,7 @@ from xlapy.passes.fusion.reads import Lane, Read, guard, lanes_of, reads
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.slabs import Slab, Staged, depth_of
 
+LARGEST_SHIFT = 256
 LOWEST = "f32(-3.4028235e38)"
 
 
@@ -53,7 +58,7 @@ class NestedSchedule:
         self.ring = Ring(emitter, self.shared, planned.streamed, self.plan.slots)
         self.reductions: dict[Instruction, Totals] = {}
         self.running: dict[Instruction, str] = {}  # The name of each total.
-        self.kinds = self.floor = self.shift = ""
+        self.kinds = self.floor = self.weights = ""
 
     def emit(self) -> None:
         """Leaves the finished totals known to the emitter."""
@@ -91,7 +96,7 @@ class NestedSchedule:
         is_live = f"{exists} & (load({self.kinds}, {tiles}, where={exists}) != {SKIPPED})"
         first, last = code.names("first_live"), code.names("last_live")
         top.add(f"{first}, {last} = warp_extremes({tiles}, {is_live})")
-        return f"minimum({first}, {plan.steps})", f"maximum({last} + 1, 0)"
+        return f"uniform(minimum({first}, {plan.steps}))", f"uniform(maximum({last} + 1, 0))"
 
     def _start_totals(self) -> None:
         for x, total in self.nest.totals.items():
@@ -224,75 +229,106 @@ class NestedSchedule:
         return [self.code.let(scope, f"{x.name}_tile", text)]
 
     def _exponential(self, x: Instruction, index: Index, scope: Scope) -> Emission:
-        if x in self.nest.weights:
-            argument = f"f32({(yield self.planned.at(self.nest.weights[x]))[0]}) - {self.shift}"
-        else:
-            argument = f"f32({(yield reads(x, index).operands[0])[0]})"
-        text = f"{x.array.dtype}(fast_exponential({argument}))"
+        value = self.weights
+        if x not in self.nest.weights:
+            value = f"fast_exponential(f32({(yield reads(x, index).operands[0])[0]}))"
+        text = value if x.array.dtype is F32 else f"{x.array.dtype}({value})"
         return [self.code.let(scope, x.name, text, f"{x.shape} {x.op.opcode}")]
 
     def _without_factor(self, x: Instruction, index: Index, scope: Scope) -> Emission:
         return (yield reads(x, index).operands[1 - self.nest.deferred[x]])
 
-    def _patched(self, hint: str, value: str, test: str, patch: Callable[[str], str]) -> str:
-        """A tile of scores, which is changed only in the tiles of keys where `test` holds."""
+    def _as_tile(self, hint: str, value: str) -> str:
+        """A new name for a value, with an element for each of a thread's scores."""
         over = self.spell(self.row_lanes + self.key_lanes)
-        name = self.code.let(self.body, hint, f"broadcast({value}, {over})")
-        with self.code.block(f"if {test}:", self.plan.step, self.body) as rare:
-            rare.add(f"{name} = {patch(name)}")
-        return name
+        return self.code.let(self.body, hint, f"broadcast({value}, {over})")
+
+    @contextmanager
+    def _if(self, test: str) -> Iterator[Scope]:
+        with self.code.block(f"if {test}:", self.plan.step, self.body) as body:
+            body.add("rarely()")
+            yield body
+
+    def _apply_mask(self, x: Instruction, index: Index, name: str, gain: str = "") -> None:
+        """Only a tile that is partly masked needs its select. That takes in any pending `gain`."""
+        assert self.planned.masks is not None
+        (condition, *choices), keeps = reads(x, index).operands, self.planned.masks.selects[x][1]
+        with self._if(f"uniform(load({self.kinds}, {self.tile})) <= {PARTIAL}") as body:
+            keep, fill = "~" * (not keeps) + self._value(condition), self._value(choices[keeps])
+            body.add(f"{name} = select({keep}, {name}{f' * {gain}' * bool(gain)}, {fill})")
+            body.lines += [f"{gain} = f32(1)"] * bool(gain)
 
     def _mask(self, x: Instruction, index: Index, scope: Scope) -> Emission:
         assert self.planned.masks is not None
-        (condition, *choices), keeps = reads(x, index).operands, self.planned.masks.selects[x][1]
-        kept, fill = yield from self.emitter.values(choices[:: 1 if keeps else -1])
+        kept = reads(x, index).operands[2 - self.planned.masks.selects[x][1]]
+        name = self._as_tile(x.name, (yield kept)[0])
+        self._apply_mask(x, index, name)
+        return [name]
 
-        def patch(name: str) -> str:
-            return f"select({'~' * (not keeps)}{self._value(condition)}, {name}, {fill})"
+    def _cut_off(self, name: str, neutral: str) -> str:
+        """Makes the elements past the last key change nothing."""
+        planned = self.planned
+        if planned.length % self.plan.keys:
+            with self._if(f"{self.tile} == {self.plan.steps - 1}") as body:
+                inside = self.emitter.addressing.condition(
+                    guard([within(planned.key, planned.length)])
+                )
+                body.add(f"{name} = select({inside}, {name}, {neutral})")
+        return name
 
-        test = f"load({self.kinds}, {self.tile}) <= {PARTIAL}"
-        return [self._patched(x.name, kept, test, patch)]
-
-    def _term(self, x: Instruction, dtype: ElementType, neutral: str) -> str:
-        """The terms of a total, of which those past the last key change nothing."""
-        planned, plan = self.planned, self.plan
-        value = operand_value(self.emitter, planned.at(self.nest.totals[x].term), dtype)
-        if planned.length % plan.keys == 0:
-            return f"broadcast({value}, {self.spell(self.row_lanes + self.key_lanes)})"
-
-        def patch(name: str) -> str:
-            inside = guard([within(planned.key, planned.length)])
-            return f"select({self.emitter.addressing.condition(inside)}, {name}, {neutral})"
-
-        return self._patched("term", value, f"{self.tile} == {plan.steps - 1}", patch)
+    def _terms(self, x: Instruction, dtype: ElementType, neutral: str) -> str:
+        value = operand_value(self.emitter, self.planned.at(self.nest.totals[x].term), dtype)
+        return self._cut_off(self._as_tile("terms", value), neutral)
 
     def _accumulate(self) -> None:
-        nest, body = self.nest, self.body
-        for x, total in sorted(
-            self.reductions.items(), key=lambda pair: pair[0] is not nest.maximum
-        ):
-            term = self._term(x, F32, total.neutrals[0])
-            own = f"reduce_lanes({total.combine}, {term}, {self.spell(self.key_lanes)})"
-            if x is nest.maximum:
-                self._raise_maximum(self.running[x], own)
-            else:
-                total.merge(body, [own])
+        nest = self.nest
+        if nest.maximum:
+            self._raise_maximum(self.running[nest.maximum])
+        for x, total in self.reductions.items():
+            if x is not nest.maximum:
+                terms, over = self._terms(x, F32, total.neutrals[0]), self.spell(self.key_lanes)
+                total.merge(self.body, [f"reduce_lanes({total.combine}, {terms}, {over})"])
         if nest.outer:
-            self._add_to_outer_product(
-                self.running[nest.outer], self._term(nest.outer, self.plan.dtype, "0")
-            )
+            terms = self._terms(nest.outer, self.plan.dtype, "0")
+            self._add_to_outer_product(self.running[nest.outer], terms)
 
-    def _raise_maximum(self, maximum: str, own: str) -> None:
-        let = partial(self.code.let, self.body)
+    def _scores(self) -> tuple[str, str]:
+        """The scores as a tile times a positive gain, which then costs no instruction."""
+        nest, masks = self.nest, self.planned.masks
+        scores = read = next(iter(nest.weights.values()))
+        is_masked = masks and read.operand in masks.selects and read.operand.array.dtype is F32
+        if masks and is_masked:
+            read = nest.operands(read)[2 - masks.selects[read.operand][1]]
+        factor = 1.0
+        if is_op(read.operand, "multiply") and read.operand.array.dtype is F32:
+            for own, other in itertools.permutations(nest.operands(read)):
+                if 0 < (value := constant_value(other.operand) or 0) < math.inf:
+                    read, factor = own, float(value)
+        name = self._as_tile("scores", f"f32({self._value(self.planned.at(read))})")
+        gain = self.code.let(self.body, "gain", f"f32({factor!r})")
+        if is_masked:
+            self._apply_mask(*self.planned.at(scores)[:2], name, gain)
+        return self._cut_off(name, "-inf"), gain
+
+    def _raise_maximum(self, maximum: str) -> None:
+        body, let, (scores, gain) = self.body, partial(self.code.let, self.body), self._scores()
+        own = let("own", f"reduce_lanes(maximum, {scores}, {self.spell(self.key_lanes)}) * {gain}")
         raised = let("raised", f"maximum({maximum}, reduce_quad(maximum, {own}))")
-        self.shift = let("shift", f"maximum({raised}, {self.floor})")
+        shift = let("shift", f"maximum({raised}, {self.floor})")
         scale = let(
-            "scale", f"select({self.floor} > -inf, fast_exponential({maximum} - {self.shift}), 1)"
+            "scale", f"select({self.floor} > -inf, fast_exponential({maximum} - {shift}), 1)"
         )
-        self.body.add(f"{maximum} = {raised}")
+        body.add(f"{maximum} = {raised}")
         for x, total in self.nest.totals.items():
             if total.path and total.path[-1][0] in self.nest.weights:
-                self.body.add(f"{self.running[x]} = {self.running[x]} * {scale}")
+                body.add(f"{self.running[x]} = {self.running[x]} * {scale}")
+        size = f"reduce_lanes(maximum, absolute({shift}), {self.spell(self.row_lanes)})"
+        with self._if(f"{size} > {LARGEST_SHIFT}") as rare:
+            rare.add(
+                f"{scores} = {scores} * {gain} - {shift}", "One FMA would lose the difference."
+            )
+            rare.add(f"{gain}, {shift} = f32(1), select(True, 0, {shift})")
+        self.weights = let("weights", f"shifted_exponential({scores}, {gain}, {shift})")
 
     def _add_to_outer_product(self, totals: str, terms: str) -> None:
         planned, plan, body = self.planned, self.plan, self.body

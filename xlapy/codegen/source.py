@@ -18,6 +18,7 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo.element_type import S32, S64, ElementType
 from xlapy.hlo.graph import Computation
 from xlapy.passes.fusion.accesses import Accesses, trace_accesses
+from xlapy.passes.fusion.cost_model import resident_blocks
 from xlapy.passes.fusion.planner import Estimate
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.work import streamed_arrays
@@ -49,7 +50,11 @@ def emit_kernel(
         kernel = emit(index_type_for(0, device))
     except IndexOverflowError:
         kernel = emit(S64)
-    return replace(kernel, seconds=estimate.seconds, starts_early=overlap is not None)
+    # Left to itself, the assembler might take a few registers too many for a second block.
+    resident = resident_blocks(estimate.work, device) if accesses.nest else 0
+    return replace(
+        kernel, seconds=estimate.seconds, resident=resident, starts_early=overlap is not None
+    )
 
 
 def _emit(

@@ -28,6 +28,12 @@ def operand_value(emitter: Emitter, read: Read, dtype: ElementType) -> str:
     return value
 
 
+def warp_number(emitter: Emitter) -> str:
+    return emitter.addressing.once(
+        "warp", emitter.code.top, "own_warp", lambda: "uniform(thread // 32)"
+    )
+
+
 def swizzled(emitter: Emitter, shared: str, slab: Slab, place: Expression) -> tuple[str, str]:
     """The start and lanes of some places in a slab. Only the start needs the swizzle."""
     lanes = add_terms(
@@ -66,7 +72,11 @@ class Ring:
 
     def stage(self, scope: Scope, step: str) -> None:
         """Begins to fill the slot of a step. Slabs are taken where their own variables say."""
-        slot, first_warp, stores = self.slot(scope, step), Scope("if thread < 32:"), []
+        slot, first_warp, stores = (
+            self.slot(scope, step),
+            Scope(f"if {warp_number(self.emitter)} == 0:"),
+            [],
+        )
         for operand in self.staged:
             if operand.boxes:
                 self._copy_boxes(first_warp, operand.slab, operand.boxes, slot, step)

@@ -47,7 +47,7 @@ from xlapy.runtime.executable import Runner
 SHORTEST_SECONDS = 5e-6  # A shorter kernel is mostly its launch, whatever its plan.
 SMALLEST_SHARE = 0.02
 SECONDS_TO_BUILD = 8.0  # A question's candidates, on one core.
-MOST_BYTES = 1 << 30  # Of a piece's arrays, unfused.
+MOST_BYTES = 4 << 30  # Of any array of a piece, since the reference stores them all.
 RED_ZONE, RED = 1 << 16, 0xFF  # As a float the pattern is NaN, so reading it shows too.
 FLUSHED_ROW = 4096
 TF32_ROUNDING = 2.0**-9
@@ -138,7 +138,7 @@ class Autotuner:
 
 
 def _bytes(piece: Module) -> int:
-    return sum(shape.nbytes for x in piece.entry.graph for shape in leaves(x.shape))
+    return max(shape.nbytes for x in piece.entry.graph for shape in leaves(x.shape))
 
 
 def _program(module: Module, planner: Planner) -> Program:

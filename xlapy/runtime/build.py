@@ -25,7 +25,7 @@ _one_build_at_a_time = threading.Lock()
 def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, bytes]:
     target = backend.target()
     keys = {
-        k: cache.key("kernel", backend.name, target, k.source, k.threads)
+        k: cache.key("kernel", backend.name, target, k.source, k.threads, k.resident)
         for k in dict.fromkeys(kernels)
     }
     binaries = {kernel: cache.load(key) for kernel, key in keys.items()}

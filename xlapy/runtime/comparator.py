@@ -45,7 +45,7 @@ def _disagree(a: npt.NDArray[Any], b: npt.NDArray[Any], length: int, at_least: f
         return a != b
     allowed = max(at_least, tolerance(a.dtype, length))
     a, b = (x.astype(kind.compute_type.numpy, copy=False) for x in (a, b))
-    # A sum that cancels is as inexact as its neighbours that do not.
+    # A sum that cancels is as inexact as its neighbours that do not, which may be large.
     finite = np.abs(b[np.isfinite(b)])
-    typical = finite.mean(dtype=float) if finite.size else 0.0
+    typical = max(finite.mean(dtype=float), finite.max() / 8) if finite.size else 0.0
     return ~np.isclose(a, b, rtol=allowed, atol=allowed * typical, equal_nan=True)

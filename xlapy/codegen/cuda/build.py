@@ -39,7 +39,7 @@ def build(kernel: Kernel, architecture: str, output: str = "cubin") -> bytes:
         device=False,
         abi="numba",
         cc=capability,
-        launch_bounds=kernel.threads,
+        launch_bounds=(kernel.threads, kernel.resident) if kernel.resident else kernel.threads,
         output="ltoir",
     )
     # No contraction: the passes have already chosen which products may skip their rounding.

@@ -216,8 +216,8 @@ class CudaMachine(LlvmMachine):
             return super().read(at, pointer, size)
         words, suffix, listed, letter = _words(size)
         is_input = isinstance(at.buffer, Input)
-        # A streamed line is evicted first, and is fetched whole although a warp may use only half.
-        hints = ".cs" * at.streaming + ".nc" * is_input + ".L2::128B" * at.streaming
+        # A streamed line is fetched whole, although a warp may use only a part.
+        hints = ".nc" * is_input + ".L2::128B" * at.streaming
         text = f"ld.global{hints}{suffix} {listed}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
@@ -280,9 +280,15 @@ class CudaMachine(LlvmMachine):
         text = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
         return self.each(lambda a: self.asm(text, "=r,r", I32, a, pure=False), cast(x, U32).data)
 
+    def rarely(self) -> None:
+        self.asm("", "", ir.VoidType(), pure=False)
+
+    def uniform(self, x: Tile) -> Any:
+        return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", I32, x.data, pure=False)
+
     def any_in_block(self, x: Tile) -> Any:
         count = self.call("llvm.nvvm.barrier0.or", I32, cast(x, U32).data)
-        return (Tile(U32, (), count) != 0).data
+        return (Tile(S32, (), self.uniform(Tile(S32, (), count))) != 0).data
 
     def release_next_kernel(self) -> None:
         self.statement("griddepcontrol.launch_dependents;")

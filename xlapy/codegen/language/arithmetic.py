@@ -25,13 +25,48 @@ from xlapy.codegen.language.tile import (
 from xlapy.hlo.element_type import PRED, U64, integer_type
 
 __all__ = [
-    "absolute", "add", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor", "cbrt", "ceil", "clamp",
-    "cosine", "count_leading_zeros", "divide", "erf", "exponential", "exponential_minus_one",
+    "absolute",
+    "add",
+    "atan2",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "cbrt",
+    "ceil",
+    "clamp",
+    "cosine",
+    "count_leading_zeros",
+    "divide",
+    "erf",
+    "exponential",
+    "exponential_minus_one",
     "fast_exponential",
-    "floor", "fma", "is_finite", "log", "log_plus_one", "logistic", "maximum", "minimum", "mulhi",
-    "multiply", "popcnt", "power", "remainder", "round_nearest_afz", "round_nearest_even", "rsqrt",
-    "select", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sine", "sqrt",
-    "tan", "tanh",
+    "floor",
+    "fma",
+    "is_finite",
+    "log",
+    "log_plus_one",
+    "logistic",
+    "maximum",
+    "minimum",
+    "mulhi",
+    "multiply",
+    "popcnt",
+    "power",
+    "remainder",
+    "round_nearest_afz",
+    "round_nearest_even",
+    "rsqrt",
+    "select",
+    "shift_left",
+    "shift_right_arithmetic",
+    "shift_right_logical",
+    "shifted_exponential",
+    "sign",
+    "sine",
+    "sqrt",
+    "tan",
+    "tanh",
 ]  # fmt: skip
 
 
@@ -52,6 +87,11 @@ copy_sign = _primitive("copy-sign")
 def fast_exponential(x: Tile) -> Tile:
     """For weights in f32: the error grows with `x` to 2^-17 of the result, and subnormals are 0."""
     return elementwise("power-of-two", x * math.log2(math.e))
+
+
+def shifted_exponential(x: Tile, gain: Tile, shift: Tile) -> Tile:
+    """`fast_exponential(x * gain - shift)` in two instructions, for a shift of moderate size."""
+    return elementwise("power-of-two", fma(x, gain * math.log2(math.e), shift * -math.log2(math.e)))
 
 
 def select(condition: Value, x: Value, y: Value) -> Tile:

@@ -28,10 +28,12 @@ __all__ = [
     "broadcast",
     "lanes",
     "last_lane",
+    "rarely",
     "reduce_lanes",
     "reduce_quad",
     "scan_lanes",
     "shfl_xor",
+    "uniform",
     "unless_wrapped",
     "warp_extremes",
 ]
@@ -117,6 +119,16 @@ def any_in_block(x: Tile) -> Tile:
     """A barrier, and whether any element of `x` is true in any thread."""
     own = reduce_lanes(bitwise_or, x, positions(x.shape))
     return Tile(PRED, (), machine().any_in_block(own))
+
+
+def uniform(x: Tile) -> Tile:
+    """An s32 on which a warp agrees. Told so, the assembler keeps it in one register a warp."""
+    return Tile(S32, (), machine().uniform(cast(x, S32)))
+
+
+def rarely() -> None:
+    """Keeps the branch that it is in from becoming selects, which would always do its work."""
+    machine().rarely()
 
 
 def ballot(x: Tile) -> Tile:

@@ -73,6 +73,10 @@ class Machine:
     def ballot(self, x: Tile) -> Any:
         """A u32 with a bit for each thread of the warp, set if its `x` is true."""
 
+    def rarely(self) -> None: ...
+
+    def uniform(self, x: Tile) -> Any: ...
+
     def any_in_block(self, x: Tile) -> Any:
         """A barrier that also says whether the scalar `x` is true in any thread."""
 

@@ -28,13 +28,11 @@ import networkx as nx
 
 from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
-from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Computation, Instruction
-from xlapy.passes.contract_multiply_add import is_contracted
 from xlapy.passes.fusion.accesses import updated_operands
 from xlapy.passes.fusion.planner import Estimate, Planner
 from xlapy.passes.fusion.propose_nests import propose_nests
-from xlapy.passes.fusion.reads import is_fusible
+from xlapy.passes.fusion.reads import is_free, is_fusible
 from xlapy.passes.fusion.region import NoPlanError, Region
 
 MAX_SIBLINGS = 8  # How many other readers of an array a kernel is tried with.
@@ -81,11 +79,6 @@ def default_worklist(computation: Computation) -> list[Instruction]:
     return computation.post_order()
 
 
-def _is_free(x: Instruction) -> bool:
-    """Whether every reader should hold its own copy, whatever the cost model says."""
-    return isinstance(x.op, ops.Reshape) or constant_value(x) is not None or is_contracted(x)
-
-
 def _seed(outputs: list[Instruction]) -> Region:
     members, pending = set(outputs), list(outputs)
     while pending:
@@ -93,7 +86,7 @@ def _seed(outputs: list[Instruction]) -> Region:
         # An array that is updated in place has to exist in memory.
         is_update = isinstance(x.op, ops.Scatter | ops.DynamicUpdateSlice)
         for y in set(x.operands).difference(members, updated_operands(x) if is_update else ()):
-            if _is_free(y) or isinstance(x.op, ops.GetTupleElement):
+            if is_free(y) or isinstance(x.op, ops.GetTupleElement):
                 members.add(y)
                 pending.append(y)
     return Region(frozenset(members), tuple(outputs))

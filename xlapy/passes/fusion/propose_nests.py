@@ -11,6 +11,7 @@ XLA counterpart: none.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import networkx as nx
 
@@ -22,7 +23,7 @@ from xlapy.passes.fusion.dot_planner import viewed
 from xlapy.passes.fusion.nest import combiner_of, is_op, passes_on
 from xlapy.passes.fusion.nested_plan import FEWEST_KEYS, WIDEST, NestedPlan
 from xlapy.passes.fusion.planner import Planner
-from xlapy.passes.fusion.reads import SWEEPING, is_fusible, swept_dims
+from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 
 
@@ -56,6 +57,16 @@ def _spread(product: Instruction) -> set[Instruction]:
     return found
 
 
+def _behind(start: list[Instruction], belongs: Callable[[Instruction], bool]) -> set[Instruction]:
+    found, pending = set(start), list(start)
+    while pending:
+        for y in pending.pop().operands:
+            if y not in found and belongs(y):
+                found.add(y)
+                pending.append(y)
+    return found
+
+
 def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Region]:
     heroes = sorted({y for x in group for y in x.users} - group, key=lambda x: x.id)
     some = next(iter(group))
@@ -67,23 +78,14 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
     )
     if some.parent.root in group or not are_sweeps or not any(is_op(x, "dot") for x in heroes):
         return {}
-    members = set(group)
-    pending = [y for x in group if not is_op(x, "dot") for y in x.operands]
-    while pending:  # A mask or a bias is computed in place too, but not the totals of a row.
-        x = pending.pop()
-        is_wide = _is_elementwise(x) and (
-            x.array.size == some.array.size or not x.array.dtype.is_float
-        )
-        if x not in members and (is_wide or constant_value(x) is not None):
-            members.add(x)
-            pending += x.operands
-    for x in [*heroes, *(y for y in group if is_op(y, "dot"))]:  # Views of operands cost nothing.
-        pending += x.operands
-    while pending:
-        x = pending.pop()
-        if x not in members and (isinstance(x.op, ops.Reshape) or constant_value(x) is not None):
-            members.add(x)
-            pending += x.operands
+    wide = _behind(
+        [x for x in group if not is_op(x, "dot")],
+        # A mask or a bias is computed in place too, but not the totals of a row.
+        lambda x: (
+            _is_elementwise(x) and (x.array.size == some.array.size or not x.array.dtype.is_float)
+        ),
+    )
+    members = _behind([*group, *wide, *heroes], is_free) - set(heroes)
     try:
         regions = {x: Region.of(members | {x}, [x]) for x in heroes}
         estimates = [planner.plan(region) for region in regions.values()]
@@ -98,7 +100,7 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
 
 
 def prepare_softmax(computation: Computation, planner: Planner) -> None:
-    """Two rewrites that save work on every score of a nest. Both change rounding."""
+    """Saves a rounding or a division on every score of a nest. That changes their last bits."""
     regions = propose_nests(computation, planner).values()
     for x in sorted({x for region in regions for x in region.members}, key=lambda x: -x.id):
         if x not in computation.graph:
@@ -109,9 +111,12 @@ def prepare_softmax(computation: Computation, planner: Planner) -> None:
                 F32, y.op.lhs_batch, y.op.lhs_contracting, y.op.rhs_batch, y.op.rhs_contracting
             )
             computation.replace(x, builder.make(op, *y.operands))  # No reader sees it rounded.
-        elif is_op(x, "divide") and x.array.dtype is F32 and _is_denominator(x.operands[1]):
-            spread = x.operands[1]
-            computation.replace(x, y * builder.make(spread.op, 1 / spread.operands[0]))
+        elif is_op(x, "divide") and x.array.dtype is F32:
+            spread, divisor = x.operands[1], constant_value(x.operands[1])
+            if divisor is not None and 2**-64 < abs(divisor) < 2**64:
+                computation.replace(x, y * float(1 / divisor))
+            elif _is_denominator(spread):
+                computation.replace(x, y * builder.make(spread.op, 1 / spread.operands[0]))
 
 
 def _is_denominator(x: Instruction) -> bool:

@@ -41,6 +41,7 @@ from xlapy.indexing import (
     within,
 )
 from xlapy.indexing.expression import add_terms, variables_of
+from xlapy.passes.contract_multiply_add import is_contracted
 from xlapy.passes.fusion.region import Region
 
 Guard = tuple[Constraint, ...]
@@ -123,6 +124,11 @@ def is_fusible(x: Instruction) -> bool:
         return is_fusible(x.operands[0])
     # A bitcast that is still here changes the width of elements, which only memory can do.
     return isinstance(x.op, FUSIBLE) and not isinstance(x.op, ops.Bitcast)
+
+
+def is_free(x: Instruction) -> bool:
+    """Whether every reader should hold its own copy, whatever the cost model says."""
+    return isinstance(x.op, ops.Reshape) or constant_value(x) is not None or is_contracted(x)
 
 
 def result_shape(x: Instruction) -> Shape:

@@ -246,7 +246,7 @@ def _with_nest(work: KernelWork, planned: PlannedNest) -> KernelWork:
     # The totals take an instruction a term. An exponential here takes two, not its usual cost.
     each = (
         len(nest.totals)
-        + exponentials * 2
+        + exponentials
         - sum(
             _flops(x)
             for x, _ in nest.edges

@@ -167,6 +167,13 @@ class Lockstep(Machine):
         flags = np.broadcast_to(x.data, (*x.shape, self.ids.size))
         return np.repeat(np.packbits(flags, -1, "little").view(np.uint32), WARP, -1)
 
+    def uniform(self, x: Tile) -> Any:
+        warps = np.broadcast_to(x.data, self.ids.shape).reshape(-1, WARP)
+        differs = (warps != warps[:, :1]).ravel() & self.mask
+        if differs.any():
+            self.fault(int(self.ids[differs.argmax()]), "the threads of a warp disagree")
+        return x.data
+
     def any_in_block(self, x: Tile) -> Any:
         self.syncthreads()
         flags = np.broadcast_to(x.data, self.ids.shape).reshape(len(self.blocks), -1)
