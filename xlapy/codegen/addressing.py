@@ -15,9 +15,9 @@ from collections.abc import Callable, Hashable
 
 from xlapy.codegen.writer import Scope, Writer
 from xlapy.hlo.element_type import ElementType
-from xlapy.indexing import Constraint, Expression, Interval, Variable
+from xlapy.indexing import Constraint, Expression, Interval, Variable, simplify
 from xlapy.indexing.expression import Division, FloorDiv, format_sum
-from xlapy.passes.fusion.reads import Guard, Lane, Loaded, split_lanes
+from xlapy.passes.fusion.reads import Guard, Lane, Loaded, Skew, split_lanes
 
 
 class IndexOverflowError(Exception):
@@ -57,6 +57,8 @@ class Addressing:
         scope = self.code.scope_of([x])
         if isinstance(x, Loaded):
             return scope.values[x][0]
+        if isinstance(x, Skew):
+            return self.once(x, scope, "skew", lambda: self.spell(simplify(x.offset % x.width)))
         if isinstance(x, Lane):
             self.lanes[x.name] = x
         if isinstance(x, Variable):

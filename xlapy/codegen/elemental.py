@@ -71,7 +71,7 @@ class Emitter:
             else:
                 scope = self.code.scope_of(index)
                 if (sent := scope.values.get((x, index))) is None:
-                    emit = self.overrides.get(x, self._emit)
+                    emit = self.overrides.get(x, self.emit)
                     stack.append((emit(x, index, scope), scope, (x, index)))
 
     def values(self, wanted: Iterable[Read]) -> Emission:
@@ -91,7 +91,7 @@ class Emitter:
             tests += [f"({raw} >= 0)", f"({raw} <= {upper})"]
         return tests
 
-    def _emit(self, x: Instruction, index: Index, scope: Scope) -> Emission:
+    def emit(self, x: Instruction, index: Index, scope: Scope) -> Emission:
         def let(text: str) -> list[str]:
             return [self.code.let(scope, x.name, text, f"{x.shape} {x.op.opcode}")]
 
@@ -131,7 +131,8 @@ class Emitter:
     def _is_unpacked(self, x: Instruction, dtype: ElementType) -> bool:
         """Whether a conversion takes small integers straight from memory to 16-bit floats."""
         is_small = x.array.dtype.is_integer and x.array.dtype.bits <= 8
-        return isinstance(x.op, ops.Parameter) and is_small and dtype in (BF16, F16)
+        is_loaded = isinstance(x.op, ops.Parameter) and x not in self.overrides
+        return is_loaded and is_small and dtype in (BF16, F16)
 
     def _multiply_add(self, x: Instruction, index: Index) -> Emission:
         side = int(not is_contracted(x.operands[0]))

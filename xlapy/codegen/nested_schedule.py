@@ -4,7 +4,7 @@
     for each such tile:
         wait for its slabs, and stage a later tile
         multiply the inner products
-        raise the maximum, and rescale the totals that are linear in its weights
+        if the maximum has risen much, rescale the totals that are linear in its weights
         add to the sums and to the outer product
     if that was not exact for some row, sweep all tiles again with the maximum known
     apply the factors that were deferred, and compute the outputs
@@ -41,6 +41,7 @@ from xlapy.passes.fusion.reads import Lane, Read, guard, lanes_of, reads
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.slabs import Slab, Staged, depth_of
 
+SLACK = 6  # A weight then stays below e^6, which f16 holds.
 LARGEST_SHIFT = 256
 LOWEST = "f32(-3.4028235e38)"
 
@@ -58,7 +59,7 @@ class NestedSchedule:
         self.ring = Ring(emitter, self.shared, planned.streamed, self.plan.slots)
         self.reductions: dict[Instruction, Totals] = {}
         self.running: dict[Instruction, str] = {}  # The name of each total.
-        self.kinds = self.floor = self.weights = ""
+        self.kinds = self.floor = self.shift = self.weights = ""
 
     def emit(self) -> None:
         """Leaves the finished totals known to the emitter."""
@@ -115,9 +116,11 @@ class NestedSchedule:
         skips = self.let("skips", f"{self.stop} - {self.tile} < {plan.steps}")
         comment = "Until it is final, so that a leading tile of -inf adds zeros."
         self.floor = self.let("floor", LOWEST, comment)
+        self.shift = self.let("shift", f"broadcast({self.floor}, {self.spell(self.row_lanes)})")
         again = self.let("again", "pred(True)")
         body = Scope(f"while {again}:")
         self._sweep(body)
+        body.add(f"{maximum} = reduce_quad(maximum, {maximum})")
         body.comment("Sweep again, as the program is written, if a row's maximum does not allow")
         body.lines.append("# for the tiles that were skipped, or is not finite.")
         least = f"select({skips}, f32({threshold(fill)!r}), f32(-inf))"
@@ -130,9 +133,11 @@ class NestedSchedule:
             redo.add(
                 f"{self.tile}, {self.stop}, {self.floor} = s32(0), s32({plan.steps}), f32(-inf)"
             )
+            redo.add(f"{self.shift} = {maximum}")
             for name in self.running.values():
                 redo.lines += [f"{name} = select(True, 0, {name})"] * (name != maximum)
         self.top.lines.append(body)
+        self._rescale(self.top, maximum)
 
     def _stage(self, scope: Scope, lead: str) -> None:
         step = self.plan.step
@@ -283,7 +288,7 @@ class NestedSchedule:
     def _accumulate(self) -> None:
         nest = self.nest
         if nest.maximum:
-            self._raise_maximum(self.running[nest.maximum])
+            self._weigh(self.running[nest.maximum])
         for x, total in self.reductions.items():
             if x is not nest.maximum:
                 terms, over = self._terms(x, F32, total.neutrals[0]), self.spell(self.key_lanes)
@@ -310,25 +315,28 @@ class NestedSchedule:
             self._apply_mask(*self.planned.at(scores)[:2], name, gain)
         return self._cut_off(name, "-inf"), gain
 
-    def _raise_maximum(self, maximum: str) -> None:
+    def _weigh(self, maximum: str) -> None:
+        """Weights are relative to a shift, which follows the maximum when that is far ahead."""
         body, let, (scores, gain) = self.body, partial(self.code.let, self.body), self._scores()
         own = let("own", f"reduce_lanes(maximum, {scores}, {self.spell(self.key_lanes)}) * {gain}")
-        raised = let("raised", f"maximum({maximum}, reduce_quad(maximum, {own}))")
-        shift = let("shift", f"maximum({raised}, {self.floor})")
-        scale = let(
-            "scale", f"select({self.floor} > -inf, fast_exponential({maximum} - {shift}), 1)"
-        )
-        body.add(f"{maximum} = {raised}")
+        body.add(f"{maximum} = maximum({maximum}, {own})")
+        base = let("base", self.shift)
+        # A large shift must be subtracted by itself, or one FMA would lose the difference.
+        is_stale = f"({own} > {base} + {SLACK}) | (absolute({base}) > {LARGEST_SHIFT})"
+        with self._if(f"any_in_warp({is_stale})") as rare:
+            self._rescale(rare, f"maximum(reduce_quad(maximum, {maximum}), {self.floor})")
+            rare.add(f"{scores} = {scores} * {gain} - {self.shift}")
+            rare.add(f"{gain}, {base} = f32(1), select(True, 0, {base})")
+        self.weights = let("weights", f"shifted_exponential({scores}, {gain}, {base})")
+
+    def _rescale(self, scope: Scope, shift: str) -> None:
+        raised = self.code.let(scope, "raised", shift)
+        text = f"select({self.floor} > -inf, fast_exponential({self.shift} - {raised}), 1)"
+        scale = self.code.let(scope, "scale", text)
+        scope.add(f"{self.shift} = {raised}")
         for x, total in self.nest.totals.items():
             if total.path and total.path[-1][0] in self.nest.weights:
-                body.add(f"{self.running[x]} = {self.running[x]} * {scale}")
-        size = f"reduce_lanes(maximum, absolute({shift}), {self.spell(self.row_lanes)})"
-        with self._if(f"{size} > {LARGEST_SHIFT}") as rare:
-            rare.add(
-                f"{scores} = {scores} * {gain} - {shift}", "One FMA would lose the difference."
-            )
-            rare.add(f"{gain}, {shift} = f32(1), select(True, 0, {shift})")
-        self.weights = let("weights", f"shifted_exponential({scores}, {gain}, {shift})")
+                scope.add(f"{self.running[x]} = {self.running[x]} * {scale}")
 
     def _add_to_outer_product(self, totals: str, terms: str) -> None:
         planned, plan, body = self.planned, self.plan, self.body

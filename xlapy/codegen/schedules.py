@@ -8,7 +8,7 @@ asking the elemental emitter for values at the indices of its plan.
 | loop, transpose | compute every output at the thread's tile, then store them |
 | update | compute the updates and their places, then store or combine them |
 | scan | step along a line with a running total, storing as it goes |
-| row, column | for each stage: sweep, combine across the team; then a sweep that stores |
+| row, column | sweep and combine, stage by stage; see `team_schedule.py` |
 | dot, skinny | multiply on tensor cores, then store; see `dot_schedule.py` |
 | nested | sweep the keys of attention, then store; see `nested_schedule.py` |
 
@@ -18,48 +18,32 @@ schedule, and expands a cumulative sum into a tree of windows.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.nested_schedule import NestedSchedule
+from xlapy.codegen.team_schedule import TeamSchedule
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
+from xlapy.codegen.writes import Outputs, emit_writes
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
-from xlapy.indexing import (
-    Constraint,
-    Expression,
-    Interval,
-    Variable,
-    constant,
-    linearize,
-    simplify,
-    within,
-)
-from xlapy.indexing.expression import add_terms
-from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep, updater
+from xlapy.passes.fusion.accesses import Accesses, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
 from xlapy.passes.fusion.plans import ScanPlan, TeamPlan, UpdatePlan
-from xlapy.passes.fusion.reads import Lane, Read, Step, guard, substituted
-
-WARP = 32
-FEWEST_STEPS_TO_PEEL = 4
-
-Outputs = Mapping[Instruction, str]  # The buffer of each output.
+from xlapy.passes.fusion.reads import Read
 
 
 def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
     plan = accesses.plan
     if isinstance(plan, TeamPlan):
-        _emit_team(emitter, accesses, plan, outputs)
+        TeamSchedule(emitter, accesses, plan, outputs).emit()
     elif isinstance(plan, UpdatePlan):
         _emit_update(emitter, accesses, plan, outputs)
     elif isinstance(plan, ScanPlan):
         _emit_scan(emitter, accesses, plan, outputs)
     elif accesses.nest:
         NestedSchedule(emitter, accesses, accesses.nest).emit()
-        _emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
+        emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
     elif isinstance(plan, DotPlan | SkinnyPlan):
         ((x,),) = accesses.stages
         finished = (
@@ -68,17 +52,9 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
             else multiply_skinny(emitter, x, plan)
         )
         with epilogue(emitter, x, plan, finished) as body:
-            _emit_writes(emitter, accesses.writes, outputs, body)
+            emit_writes(emitter, accesses.writes, outputs, body)
     else:
-        _emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
-
-
-def _emit_writes(emitter: Emitter, writes: Sequence[Write], outputs: Outputs, scope: Scope) -> None:
-    # Every load comes before the first store, since an output may overwrite an input.
-    values = emitter.run(emitter.values(write.values[0] for write in writes))
-    for write, value in zip(writes, values, strict=True):
-        (x,), offset = write.outputs, write.offset
-        scope.add(emitter.addressing.access("store", outputs[x], offset, write.where, value))
+        emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
 
 
 def _emit_update(emitter: Emitter, accesses: Accesses, plan: UpdatePlan, outputs: Outputs) -> None:
@@ -155,84 +131,4 @@ def _emit_scan(emitter: Emitter, accesses: Accesses, plan: ScanPlan, outputs: Ou
                 body, carry.x.name, f"{carry.x.array.dtype}({combine}({value}, {own}))"
             )
             body.values[carry.x, position] = [result]
-        _emit_writes(emitter, accesses.writes, outputs, body)
-
-
-def _emit_team(emitter: Emitter, accesses: Accesses, plan: TeamPlan, outputs: Outputs) -> None:
-    code, top = emitter.code, emitter.code.top
-    single = [write for write in accesses.writes if write.outputs[0].array.size == plan.results]
-    whole = [write for write in accesses.writes if write not in single]
-    for sweep, stage in enumerate([*accesses.stages, []]):
-        writes = whole if sweep == accesses.write_sweep else []
-        if not stage and not writes:
-            continue
-        tasks = ["reduce"] * bool(stage) + ["write"] * bool(writes)
-        top.comment(f"Sweep {plan.length} elements to {' and '.join(tasks)} them.")
-        position = plan.swept(sweep)
-        totals = [Totals(emitter, x, team_index(x, plan), top) for x in stage]
-        for total in totals:
-            emitter.run(total.start((plan.kept, position) if plan.steps > 1 else None))
-        for counter in _counters(plan, sweep):
-            renamed: dict[Variable, Expression] = {plan.step(sweep): counter}
-            with code.loop(counter, top) as body:
-                inside = guard([within(position.substitute(renamed), plan.length)])
-                for total in totals:
-                    swept = substituted(team_sweep(total.x, plan, sweep), renamed)
-                    emitter.run(total.accumulate(swept, inside, body))
-                _emit_writes(emitter, [w.substitute(renamed) for w in writes], outputs, body)
-        if totals:
-            _combine_across_team(emitter, plan, totals)
-        for total in totals:
-            top.values[total.x, total.index] = total.finish()
-    _emit_writes(emitter, single, outputs, top)
-
-
-def _counters(plan: TeamPlan, sweep: int) -> list[Expression]:
-    """The ragged last step of a long sweep is taken by itself, so that the loop needs no masks."""
-    step = plan.step(sweep)
-    if plan.steps < FEWEST_STEPS_TO_PEEL or within(plan.swept(sweep), plan.length).always_holds:
-        return [step]
-    return [Step(step.name, plan.steps - 1), constant(plan.steps - 1)]
-
-
-def _combine_across_team(emitter: Emitter, plan: TeamPlan, totals: list[Totals]) -> None:
-    """Leaves the whole team's totals in each of its threads."""
-    top, spell = emitter.code.top, emitter.addressing.spell
-    lanes = simplify(add_terms((lane, 1) for lane in plan.swept_lanes))
-    for total in totals if lanes.terms else ():
-        total.reduce_lanes(total.names, spell(lanes))
-    in_warp = min(plan.team, max(1, WARP // plan.member_stride))
-    if in_warp > 1:
-        top.comment("Warp shuffles: at each level, threads swap totals with a partner and combine.")
-        levels = Scope(f"for level in range({in_warp.bit_length() - 1}):")
-        for total in totals:
-            distance = f"{plan.member_stride} << level"
-            total.merge(levels, [f"shfl_xor({name}, {distance})" for name in total.names])
-        top.lines.append(levels)
-    if plan.team > in_warp:
-        _combine_across_warps(emitter, plan, totals, in_warp)
-
-
-def _combine_across_warps(
-    emitter: Emitter, plan: TeamPlan, totals: list[Totals], in_warp: int
-) -> None:
-    code, top, access = emitter.code, emitter.code.top, emitter.addressing.access
-    top.comment("Each warp leaves its totals in shared memory, and every thread combines them.")
-    warp = Lane("warp", plan.team // in_warp, 1)
-    lane = Lane("lane", 1, 0) if plan.lane in plan.swept_lanes else plan.lane
-    dims = warp.range.size, plan.teams, lane.range.size
-    own, every = (
-        simplify(linearize((i, plan.group, lane), dims)) for i in (plan.member // in_warp, warp)
-    )
-    is_first = guard([Constraint(plan.member % in_warp, Interval(0, 0))])
-    arrays = []
-    for total in totals:
-        size = dims[0] * dims[1] * dims[2]
-        arrays.append(
-            [code.let(top, "partials", f"shared_array({dtype}, {size})") for dtype in total.types]
-        )
-        for array, name in zip(arrays[-1], total.names, strict=True):
-            top.add(access("store", array, own, is_first, name))
-    top.add("cuda.syncthreads()")
-    for total, shared in zip(totals, arrays, strict=True):
-        total.reduce_lanes([access("load", array, every, ()) for array in shared], "warp")
+        emit_writes(emitter, accesses.writes, outputs, body)

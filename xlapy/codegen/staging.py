@@ -52,6 +52,15 @@ def swizzled(emitter: Emitter, shared: str, slab: Slab, place: Expression) -> tu
     return name, spell(lanes)
 
 
+def copy_vectors(emitter: Emitter, shared: str, place: str, places: str, read: Read) -> str:
+    (x, index, where), addressing = read, emitter.addressing
+    start, lanes, aligned = split_lanes(locate(index, x.array.dims)[0])
+    source = emitter.buffers[x], addressing.named(start, "start"), addressing.spell(lanes)
+    arguments = [shared, place, places, *source, str(aligned)]
+    arguments += [f"where={addressing.condition(where)}"] if where else []
+    return f"copy_async({', '.join(arguments)})"
+
+
 class Ring:
     """`slots` places in the array `shared`, each for the slabs of one step."""
 
@@ -88,7 +97,10 @@ class Ring:
             )
             place = f"{slot} + {start}"
             if operand.source:
-                scope.add(self._copy(operand.source, place, lanes), f"{operand.read.operand.shape}")
+                scope.add(
+                    copy_vectors(self.emitter, self.shared, place, lanes, operand.source),
+                    f"{operand.read.operand.shape}",
+                )
                 continue
             value = operand_value(self.emitter, operand.read, operand.slab.dtype)
             vector = operand.slab.depth // VECTORS
@@ -116,12 +128,3 @@ class Ring:
             place = f"{slot} + {slab.start + number * size}"
             barrier = f"{self.arrivals}, s32({step}) % {self.slots}"
             scope.add(f"copy_box({self.shared}, {place}, {size}, {barrier}, {name}, {at})")
-
-    def _copy(self, read: Read, place: str, places: str) -> str:
-        x, index, where = read
-        start, lanes, aligned = split_lanes(locate(index, x.array.dims)[0])
-        source = self.emitter.buffers[x], self.addressing.named(start, "start")
-        arguments = [self.shared, place, places, *source, self.addressing.spell(lanes)]
-        arguments += [str(aligned)]
-        arguments += [f"where={self.addressing.condition(where)}"] if where else []
-        return f"copy_async({', '.join(arguments)})"

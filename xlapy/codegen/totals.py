@@ -20,6 +20,7 @@ from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.reduction import halves, identity_element, simple_combiner
 from xlapy.hlo.shape import leaves
 from xlapy.indexing import Index
+from xlapy.passes.contract_multiply_add import is_contracted
 from xlapy.passes.fusion.reads import Guard, Read, lanes_of, reads
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ class Totals:
             reads(self.x, self.index, swept).operands[: len(self.types) + is_product],
             [],
         )
+        if self.names and not is_product and is_contracted(wanted[0].operand):
+            wanted, is_product = reads(*wanted[0][:2]).operands, True
         for number, read in enumerate(wanted):
             term = self.converted((yield read)[0], read.operand)
             neutral = self.neutrals[0 if is_product else number]

@@ -4,7 +4,7 @@ Each form is a small module of its own, so whoever answers needs to know nothing
 split-K. It runs them, checks them against the same piece unfused, and names the winner.
 
     a dot with its prologue    cut into 1, 8 or 16 parts
-    a fusion with a product    under each of the plans that the cost model likes best
+    a product or a reduction   under each of the plans that the cost model likes best
 
 XLA counterpart: the backends of the Autotuner, and ExtractInstructionIntoNewModule.
 """
@@ -21,10 +21,12 @@ from xlapy.passes.fusion.accesses import last_product
 from xlapy.passes.fusion.outline import body_of
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.plans import Plan, UpdatePlan
+from xlapy.passes.fusion.reads import SWEEPING
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.split_dots import split_dot
 
 SHORTLIST = 6
+NEAR_FLOOR = 1.15
 SLOWEST_RIVAL = 2.0  # Times the predicted best. The model is seldom further out than this.
 
 
@@ -72,13 +74,19 @@ def plan_question(x: Instruction, planner: Planner) -> Question | None:
     if not isinstance(x.op, ops.Fusion) or isinstance(x.op.plan, UpdatePlan):
         return None
     region = Region.of_computation(x.op.callee)
-    if not last_product(region):
+    if not any(isinstance(y.op, SWEEPING) for y in region.members):
         return None
+    best = planner.plan(region)
+    is_streaming = (
+        best.seconds < NEAR_FLOOR * best.work.memory_bytes / planner.device.memory_bandwidth
+    )
+    if is_streaming and best.work.barriers <= 4 and not last_product(region):
+        return None  # A plain reduction at the speed of memory has nothing to gain.
 
     def candidates() -> dict[str, Module]:
         return {name: _alone(x, plan) for name, plan in shortlist(region, planner).items()}
 
-    return Question("plan", Module(x.name, x.op.callee), planner.plan(region).seconds, candidates)
+    return Question("plan", Module(x.name, x.op.callee), best.seconds, candidates)
 
 
 def shortlist(region: Region, planner: Planner) -> dict[str, Plan]:

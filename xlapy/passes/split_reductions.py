@@ -16,8 +16,12 @@ from xlapy.hlo.ops.base import others
 from xlapy.hlo.ops.reduction import halves, identity_element, scan_windows, simple_combiner
 from xlapy.hlo.ops.window import WindowAxis
 from xlapy.passes.fusion.accesses import geometry
+from xlapy.passes.fusion.planner import WIDEST_TURN, fits_cluster
 from xlapy.passes.fusion.plans import ceil_div
 from xlapy.passes.fusion.reads import as_scan
+
+MOST_PARTS = 4096
+NEARBY = 4  # Elementwise ops.
 
 
 def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | None:
@@ -25,11 +29,34 @@ def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | 
         dims = x.operands[0].array.dims
         axis = max(sorted(x.op.axes), key=dims.__getitem__)
         kept_minor = math.prod(dims[max(x.op.axes) + 1 :])
+        are_parts = (
+            isinstance(x.operands[0].op, ops.Reduce | ops.OptimizationBarrier)
+            and dims[axis] <= MOST_PARTS
+        )
+        if are_parts or (kept_minor == 1 and fits_cluster(*geometry(x), device)):
+            return None
         parts = team_parts(x, dims[axis], kept_minor, device)
-        return _split_reduce(x, x.op, axis, parts) if parts > 1 else None
+        if is_kept := parts > 1 and device.is_gpu and _is_beside_rows(x, kept_minor):
+            # Blocks that sweep whole rows can sum the columns too, if each has a part to itself.
+            wanted = device.processors * max(2, WIDEST_TURN // kept_minor)
+            parts = equal_parts(dims[axis], max(parts, min(wanted, dims[axis] // 32)))
+        return _split_reduce(x, x.op, axis, parts, is_kept) if parts > 1 else None
     if scan := as_scan(x):
         return _split_scan(x, *scan, device)
     return None
+
+
+def _is_beside_rows(x: Instruction, columns: int) -> bool:
+    """Whether `x` sums the columns of a matrix whose rows are reduced nearby."""
+    size, nearby = x.operands[0].array.size, {x}
+    for _ in range(NEARBY):
+        nearby |= {z for y in nearby for z in (*y.operands, *y.users) if _is_of_size(z, size)}
+    rows = (geometry(z) for y in nearby for z in y.users if isinstance(z.op, ops.Reduce))
+    return geometry(x)[0] == columns <= WIDEST_TURN and (size // columns, columns) in rows
+
+
+def _is_of_size(x: Instruction, size: int) -> bool:
+    return isinstance(x.op, ops.Pointwise) and x.array.size == size
 
 
 def team_parts(x: Instruction, size: int, kept_minor: int, device: DeviceDescription) -> int:
@@ -47,7 +74,7 @@ def team_parts(x: Instruction, size: int, kept_minor: int, device: DeviceDescrip
 def equal_parts(size: int, most: int, vector: int = 8) -> int:
     """Nearly `most` parts. Equal ones whose length is a multiple of a vector need no padding."""
     exact = (n for n in range(most, most // 2, -1) if size % (n * vector) == 0)
-    return next(exact, most)
+    return next(exact, ceil_div(size, ceil_div(size, max(most, 1) * 8) * 8))
 
 
 def cut(x: Instruction, axis: int, parts: int, fill: builder.Operand) -> Instruction:
@@ -57,7 +84,9 @@ def cut(x: Instruction, axis: int, parts: int, fill: builder.Operand) -> Instruc
     return builder.reshape(padded, (*dims[:axis], parts, length, *dims[axis + 1 :]))
 
 
-def _split_reduce(x: Instruction, op: ops.Reduce, axis: int, parts: int) -> Instruction:
+def _split_reduce(
+    x: Instruction, op: ops.Reduce, axis: int, parts: int, is_kept: bool
+) -> Instruction:
     inputs, initials = halves(x.operands)
     dtype, name = inputs[0].array.dtype, simple_combiner(op.combiner)
     combiner, neutrals = op.combiner, initials
@@ -71,6 +100,8 @@ def _split_reduce(x: Instruction, op: ops.Reduce, axis: int, parts: int) -> Inst
     pieces = [cut(y, axis, parts, neutral) for y, neutral in zip(inputs, neutrals, strict=True)]
     inner = tuple(a + (a >= axis) for a in op.axes)
     partial = builder.make(ops.Reduce(inner, combiner), *pieces, *neutrals)
+    if is_kept:  # Or fusion might join the two halves again, before it has tried the rows.
+        partial = builder.make(ops.OptimizationBarrier(), partial)
     outer = axis - sum(a < axis for a in op.axes)
     total = builder.make(ops.Reduce((outer,), combiner), *builder.elements(partial), *initials)
     return total if name is None else builder.convert(total, dtype)

@@ -286,6 +286,23 @@ class CudaMachine(LlvmMachine):
     def uniform(self, x: Tile) -> Any:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", I32, x.data, pure=False)
 
+    def across_cluster(self, x: Tile, blocks: int) -> Any:
+        builder, kind = self.builder, scalar_type(x.dtype)
+        kernel, annotations = builder.function, "nvvm.annotations"
+        if not hasattr(kernel, "cluster"):
+            kernel.cluster = blocks
+            builder.module.add_named_metadata(annotations, [kernel, "cluster_dim_x", I32(blocks)])
+        slot = builder.bitcast(self.shared_array(U64, 1), kind.as_pointer())
+        with self.only_if((self.thread() == 0).data):
+            builder.store(x.data, slot)
+        self.sync_cluster()
+        own, rank = builder.ptrtoint(slot, I64), (self.thread() % blocks).data
+        remote = self.asm("mapa.u64 $0, $1, $2;", "=l,l,r,~{memory}", I64, own, rank, pure=False)
+        return builder.load(builder.inttoptr(remote, kind.as_pointer()))
+
+    def sync_cluster(self) -> None:
+        self.statement("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; // sync")
+
     def any_in_block(self, x: Tile) -> Any:
         count = self.call("llvm.nvvm.barrier0.or", I32, cast(x, U32).data)
         return (Tile(S32, (), self.uniform(Tile(S32, (), count))) != 0).data
@@ -294,8 +311,9 @@ class CudaMachine(LlvmMachine):
         self.statement("griddepcontrol.launch_dependents;")
 
     def prefetch(self, buffer: Buffer, start: Tile, size: Tile) -> None:
-        builder = self.builder
-        address = builder.add(builder.ptrtoint(buffer.data, I64), cast(start, U64).data)
+        if TARGET.get().startswith("sm_8"):
+            return
+        address = self.builder.add(self.builder.ptrtoint(buffer.data, I64), start.data)
         with self.only_if(((size > 0) & (self.thread() == 0)).data):
             self.statement("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,", address, size.data)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from xlapy.codegen.language.arithmetic import minimum
+from xlapy.codegen.language.arithmetic import clamp
 from xlapy.codegen.language.conversion import Type, from_bits, to_bits
 from xlapy.codegen.language.tile import (
     Address,
@@ -27,7 +27,7 @@ from xlapy.codegen.language.tile import (
     permute,
     positions,
 )
-from xlapy.hlo.element_type import PRED, S32, U8, U32, U64
+from xlapy.hlo.element_type import PRED, S32, S64, U8, U32, U64
 
 __all__ = [
     "atomic_update",
@@ -192,8 +192,8 @@ def release_next_kernel() -> None:
 def prefetch(buffer: Buffer, size: int, block: Tile, blocks: int) -> None:
     """Asks L2 for a block's share of the first `size` bytes of a buffer."""
     share = -(-size // 16 // blocks) * 16
-    start = cast(block, S32) * share
-    machine().prefetch(buffer, start, minimum(size // 16 * 16 - start, share))
+    start = cast(block, S64) * share
+    machine().prefetch(buffer, start, cast(clamp(0, size // 16 * 16 - start, share), S32))
 
 
 def wait_for_earlier_kernels() -> None:

@@ -23,7 +23,9 @@ from xlapy.hlo.element_type import PRED, S32, U32, U64, integer_type
 from xlapy.hlo.shape import flatten
 
 __all__ = [
+    "across_cluster",
     "any_in_block",
+    "any_in_warp",
     "ballot",
     "broadcast",
     "lanes",
@@ -33,6 +35,7 @@ __all__ = [
     "reduce_quad",
     "scan_lanes",
     "shfl_xor",
+    "sync_cluster",
     "uniform",
     "unless_wrapped",
     "warp_extremes",
@@ -113,6 +116,22 @@ def unless_wrapped(lower: Tile, upper: Tile, least: int, most: int) -> tuple[Til
     """Some bounds, or those of the whole type if they overflow it."""
     fits = (lower >= least) & (upper <= most)
     return select(fits, lower, least), select(fits, upper, most)
+
+
+def any_in_warp(x: Tile) -> Tile:
+    return ballot(reduce_lanes(bitwise_or, x, positions(x.shape))) != 0
+
+
+def across_cluster(x: Tile, blocks: int) -> Tile:
+    """The scalar `x` of one block of the cluster: the one whose number is `thread % blocks`.
+
+    All threads of a block have the same `x`. The cluster must meet again before any block ends.
+    """
+    return Tile(x.dtype, (), machine().across_cluster(x, blocks))
+
+
+def sync_cluster() -> None:
+    machine().sync_cluster()
 
 
 def any_in_block(x: Tile) -> Tile:

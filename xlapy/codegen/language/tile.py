@@ -77,6 +77,10 @@ class Machine:
 
     def uniform(self, x: Tile) -> Any: ...
 
+    def across_cluster(self, x: Tile, blocks: int) -> Any: ...
+
+    def sync_cluster(self) -> None: ...
+
     def any_in_block(self, x: Tile) -> Any:
         """A barrier that also says whether the scalar `x` is true in any thread."""
 

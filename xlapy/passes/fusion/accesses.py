@@ -16,6 +16,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import ElementType
@@ -34,7 +35,7 @@ from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
 from xlapy.passes.fusion.nest import find_nest
 from xlapy.passes.fusion.nested_plan import NestedPlan, PlannedNest, planned_nest
-from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
+from xlapy.passes.fusion.plans import ParallelPlan, Plan, RowPlan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
     Guard,
@@ -52,6 +53,7 @@ from xlapy.passes.fusion.reads import (
     runtime_variable,
     serial_sweep,
     simplified,
+    split_lanes,
     substituted,
     swept_dims,
     unflatten,
@@ -98,6 +100,30 @@ class Accesses:
     write_sweep: int  # The stage whose sweep also writes, or one past the last.
     staged: list[Staged]
     nest: PlannedNest | None
+    columns: list[Instruction]  # The reductions over the rows that a block takes in turn.
+
+    @property
+    def _as_first_sweep(self) -> dict[Variable, Expression]:
+        """Each sweep of a team has its own counter, but gives a thread the same elements."""
+        plan, sweeps = self.plan, range(len(self.stages) + 1)
+        return {plan.step(n): plan.step(0) for n in sweeps} if isinstance(plan, TeamPlan) else {}
+
+    @cached_property
+    def held(self) -> dict[Instruction, Index]:
+        """The inputs that several sweeps read in whole vectors, with their first indices."""
+        plan, held = self.plan, {}
+        if not isinstance(plan, RowPlan) or not plan.is_held:
+            return {}
+        same = self._as_first_sweep
+        for x, indices in self.loads.items():
+            swept = [substituted(i, same) for i in indices if variables_of(i) & set(same)]
+            if len(swept) > 1 == len(set(swept)) and x.array.size >= plan.results * plan.length:
+                _, lanes, aligned = split_lanes(locate(swept[0], x.array.dims)[0])
+                vector = 128 // x.array.dtype.bits
+                own = simplify(plan.row * plan.members * plan.width + plan.lane)
+                if lanes == own and aligned % vector == 0 == plan.width % vector and vector <= 16:
+                    held[x] = swept[0]
+        return held
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -107,11 +133,9 @@ class Accesses:
         read = [(y.array, index) for y in inputs for index in self.loads.get(y, ())]
         if isinstance(plan, UpdatePlan) and (plan.atomic or plan.serial_axes):
             return not read
-        # Each sweep of a team has its own counter, but gives a thread the same elements.
-        sweeps = range(len(self.stages) + 1)
-        same: dict[Variable, Expression] = {}
-        if isinstance(plan, TeamPlan):
-            same = {plan.step(n): plan.step(0) for n in sweeps}
+        if isinstance(plan, RowPlan) and plan.cluster > 1 and x.array.size == plan.results:
+            return not read
+        same = self._as_first_sweep
 
         def place(dtype: ElementType, offset: Expression, where: Guard) -> Hashable:
             return dtype, offset.substitute(same), frozenset(c.substitute(same) for c in where)
@@ -134,6 +158,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
+    columns: list[Instruction] = []
     staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
@@ -151,6 +176,9 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
                 swept = team_sweep(x, plan, stage_of[x])
                 reached.add(x)
+            elif isinstance(plan, RowPlan) and is_column_sum(x, index, plan):
+                swept = unflatten(plan.turn, swept_dims(x))
+                columns.append(x)
             elif isinstance(plan, DotPlan | SkinnyPlan) and (x, index) == (
                 product,
                 *plan.positions,
@@ -180,7 +208,9 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     if planned:
         staged = planned.streamed
         read |= {x: [s.read.index for s in slabs] for (x, _), slabs in planned.planes.items()}
-    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep, staged, planned)
+    return Accesses(
+        region, plan, writes, evaluated, read, stages, write_sweep, staged, planned, columns
+    )
 
 
 def last_product(region: Region) -> Instruction | None:
@@ -233,6 +263,11 @@ def _check_size(region: Region, evaluations: int, index: Index) -> None:
 def geometry(x: Instruction) -> tuple[int, int]:
     """How many results a reduction or a contraction has, and how much each of them sweeps."""
     return result_shape(x).size, math.prod(swept_dims(x))
+
+
+def is_column_sum(x: Instruction, index: Index, plan: RowPlan) -> bool:
+    is_own = isinstance(x.op, ops.Reduce) and geometry(x) == (plan.blocks * plan.length, plan.turns)
+    return is_own and plan.turns > 1 and index == unflatten(plan.column, result_shape(x).dims)
 
 
 def team_index(x: Instruction, plan: TeamPlan) -> Index:
@@ -330,8 +365,11 @@ def _team_write(
 ) -> Write:
     inside = within(plan.kept, plan.results)
     if x.array.size == plan.results:
-        first_member = Constraint(plan.member, Interval(0, 0))
+        first_member = Constraint(plan.rank, Interval(0, 0))
         return _write(x, unflatten(plan.kept, x.array.dims), guard([inside, first_member]))
+    if isinstance(plan, RowPlan) and plan.turns > 1 and x.array.size == plan.blocks * plan.length:
+        where = guard([within(plan.swept(0), plan.length)])
+        return _write(x, unflatten(plan.column, x.array.dims), where)
     for hero in (hero for stage in stages for hero in stage):
         # An output as large as a reduction's input is written where that input is read.
         swept = reads(hero, team_index(hero, plan), team_sweep(hero, plan, sweep)).operands[0]

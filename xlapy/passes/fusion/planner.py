@@ -5,6 +5,7 @@ XLA counterpart: GetEmitterFusionKind, which chooses by rules alone.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -50,6 +51,9 @@ MAX_PIECES = 4
 PATCH_ROWS = 4
 VECTORS_AT_ONCE = 4  # On a CPU: independent work hides the latency of each instruction.
 MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.
+MAX_CLUSTER = 8
+SHORTEST_SKEWED_ROW = 16  # In vectors. A shorter row is mostly its ragged ends.
+WIDEST_TURN = 8192
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,13 @@ class Estimate:
     plan: Plan
     work: KernelWork
     seconds: float
+
+
+def fits_cluster(results: int, length: int, device: DeviceDescription) -> bool:
+    """Whether rows are too few or too long for a block each, but clusters can hold them."""
+    is_awkward = results < 2 * device.processors or length > 1 << 16
+    fills_device = results * MAX_CLUSTER >= device.processors // 2
+    return device.is_hopper and is_awkward and fills_device and 1 << 14 <= length <= 1 << 19
 
 
 def patch_width(dtype: ElementType, device: DeviceDescription) -> int:
@@ -143,6 +154,7 @@ class Planner:
         for x in {geometry(x): x for x in sweeping if not as_scan(x)}.values():
             yield from self.row_plans(x, width)
             yield from self.column_plans(x, width)
+        yield from self.turn_plans([x for x in sweeping if isinstance(x.op, ops.Reduce)], width)
         dims = region.outputs[0].array.dims
         yield from self.loop_plans(dims, width, narrow=bool(sweeping))
         for x in region.ordered:
@@ -232,16 +244,65 @@ class Planner:
             yield RowPlan(results, length, 1, threads=1, repeats=1, width=lanes)
             return
         lanes = math.gcd(width, *swept_dims(x)[-1:], length)
+        yield from self.block_rows(results, length, lanes)
+        if lanes < width and length >= SHORTEST_SKEWED_ROW * width:
+            yield from self.block_rows(results, length, width, is_skewed=True)
+        if fits_cluster(results, length, self.device):
+            cluster = min(
+                MAX_CLUSTER, power_of_two(max(2 * self.device.processors / results, length / 16384))
+            )
+            lanes = width if lanes < width else lanes
+            for held in MAX_HELD, 2 * MAX_HELD:
+                team = min(max(power_of_two(length / cluster / held), 128), 1024)
+                repeats = min(
+                    ceil_div(length + lanes - math.gcd(lanes, length), cluster * team * lanes),
+                    2 * MAX_HELD // lanes,
+                )
+                yield RowPlan(
+                    results,
+                    length,
+                    team,
+                    length % lanes > 0,
+                    cluster=cluster,
+                    threads=team,
+                    repeats=repeats,
+                    width=lanes,
+                )
+
+    def block_rows(
+        self, results: int, length: int, lanes: int, *, is_skewed: bool = False
+    ) -> Iterator[Plan]:
+        covered = length + (lanes - 1) * is_skewed
         for held in 16, lanes:
             team = min(power_of_two(length / max(held, lanes)), 512)
-            repeats = ceil_div(length, team * lanes)
+            repeats = ceil_div(covered, team * lanes)
             if repeats * lanes > MAX_HELD:
-                team, repeats = (
-                    1024 if results < self.device.processors else team,
-                    max(1, min(8, 16 // lanes)),
-                )
+                team = 1024 if results < self.device.processors else team
+                repeats = max(1, min(8, 16 // lanes))
             threads = max(team, self.block_size(results * team, whole_warps=True))
-            yield RowPlan(results, length, team, threads=threads, repeats=repeats, width=lanes)
+            plan = RowPlan(
+                results, length, team, is_skewed, threads=threads, repeats=repeats, width=lanes
+            )
+            yield plan
+            if plan.steps > 1:
+                yield replace(plan, is_held=True, repeats=1)
+
+    def turn_plans(self, sweeping: list[Instruction], width: int) -> Iterator[Plan]:
+        """For the rows of one reduction, where another sums the columns of a few at a time."""
+        sizes = dict.fromkeys(map(geometry, sweeping)) if self.device.is_gpu else {}
+        for (rows, length), (sums, turns) in itertools.permutations(sizes, 2):
+            lanes = math.gcd(width, length)
+            if (
+                1 < turns < rows
+                and sums == ceil_div(rows, turns) * length
+                and length <= WIDEST_TURN
+            ):
+                for held in lanes, 16:
+                    team = min(max(power_of_two(length / max(held, lanes)), 32), 1024)
+                    repeats = ceil_div(length, team * lanes)
+                    yield RowPlan(
+                        rows, length, team, turns=turns, threads=team, repeats=repeats, width=lanes
+                    )
 
     def column_plans(self, x: Instruction, width: int) -> Iterator[Plan]:
         results, length = geometry(x)
@@ -258,6 +319,12 @@ class Planner:
             team = min(256 // min(teams, power_of_two(results / lanes)), power_of_two(length / 2))
             repeats = min(4, ceil_div(length, team))
             yield ColumnPlan(results, length, team, threads=256, repeats=repeats, width=lanes)
+        if 1 < minor < 8 and results % (4 * minor) == 0 and length >= 256:
+            # In an all-pairs sum, four rows share each load.
+            for team, repeats in (64, 2), (32, 4):
+                yield ColumnPlan(
+                    results, length, team, threads=64, repeats=repeats, width=4 * minor
+                )
 
     def scan_plan(self, dims: Dims, axis: int, backwards: bool, width: int) -> Plan:
         lines, team = math.prod(dims) // dims[axis], 1

@@ -18,8 +18,8 @@ from typing import ClassVar
 
 from xlapy.hlo.ops.base import inverse
 from xlapy.hlo.shape import Dims
-from xlapy.indexing import Expression, Index, Variable, simplify, variable, within
-from xlapy.passes.fusion.reads import Guard, Lane, Step, guard, locate, simplified, unflatten
+from xlapy.indexing import Expression, Index, Variable, constant, simplify, variable, within
+from xlapy.passes.fusion.reads import Guard, Lane, Skew, Step, guard, locate, simplified, unflatten
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -276,6 +276,20 @@ class TeamPlan(Plan):
         return simplify(self.thread // self.member_stride % self.team)
 
     @property
+    def members(self) -> int:
+        """The threads of a team, in all its blocks."""
+        return self.team
+
+    @property
+    def rank(self) -> Expression:
+        """Which of those a thread is."""
+        return self.member
+
+    @property
+    def skew(self) -> Expression:
+        return constant(0)
+
+    @property
     def group(self) -> Expression:
         """Which of its block's teams a thread is in."""
         raise NotImplementedError
@@ -291,7 +305,8 @@ class TeamPlan(Plan):
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.length, self.team * math.prod(v.range.size for v in self.swept_lanes))
+        at_once = self.members * math.prod(v.range.size for v in self.swept_lanes)
+        return ceil_div(self.length + self.skew.range.upper, at_once)
 
     def step(self, sweep: int) -> Step:
         return Step(f"step{sweep}", self.steps)
@@ -299,22 +314,52 @@ class TeamPlan(Plan):
     @lru_cache(maxsize=1 << 10)  # noqa: B019  (A plan is a small value.)
     def swept(self, sweep: int) -> Expression:
         """The position along the sweep of the elements that a thread holds."""
-        position = (self.step(sweep) * self.repeats + self.row) * self.team + self.member
-        return simplify(
-            position * self.width + self.lane if self.lane in self.swept_lanes else position
-        )
+        position = (self.step(sweep) * self.repeats + self.row) * self.members + self.rank
+        if self.lane in self.swept_lanes:
+            position = position * self.width + self.lane - self.skew
+        return simplify(position)
 
 
 @dataclass(frozen=True)
 class RowPlan(TeamPlan):
-    """For sweeps along memory: a team is neighbouring threads, and lanes lie along the sweep."""
+    """For sweeps along memory: a team is neighbouring threads, and lanes lie along the sweep.
+
+    A row that is too long for one block's registers is held in shared memory, or is split over a
+    `cluster` of blocks. A block that takes some rows in `turns` can also sum their columns.
+    """
+
+    is_skewed: bool = False  # Whether sweeps start at the vector in which their row begins.
+    is_held: bool = False
+    cluster: int = 1
+    turns: int = 1
 
     schedule = "row"
     member_stride = 1
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.results, self.teams)
+        return ceil_div(self.results, self.teams * self.turns) * self.cluster
+
+    @property
+    def members(self) -> int:
+        return self.team * self.cluster
+
+    @cached_property
+    def rank(self) -> Expression:
+        return simplify(self.block % self.cluster * self.team + self.member)
+
+    @property
+    def skew(self) -> Expression:
+        return Skew(self.kept * self.length, self.width) if self.is_skewed else constant(0)
+
+    @property
+    def turn(self) -> Step:
+        return Step("step9", self.turns)
+
+    @property
+    def column(self) -> Expression:
+        """The number of a thread's column sums among those of all blocks."""
+        return simplify(self.block * self.length + self.swept(0))
 
     @property
     def group(self) -> Expression:
@@ -326,7 +371,8 @@ class RowPlan(TeamPlan):
 
     @cached_property
     def kept(self) -> Expression:
-        return simplify(self.block * self.teams + self.group)
+        first = self.block // self.cluster * self.turns + self.turn
+        return simplify(first * self.teams + self.group)
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,16 @@ class Loaded(Variable):
         return mixed % self.range.size
 
 
+class Skew(Variable):
+    """How far the element at `offset` lies into its vector. A sweep that starts so much earlier
+    loads whole vectors, wherever its row begins.
+    """
+
+    def __init__(self, offset: Expression, width: int) -> None:
+        super().__init__("skew", Interval(0, width - 1))
+        self.offset, self.width = offset, width
+
+
 class Read(NamedTuple):
     operand: Instruction
     index: Index  # type: ignore[assignment]  # It hides the tuple's method.
@@ -266,7 +276,12 @@ def guard(constraints: Iterable[Constraint]) -> Guard:
 @lru_cache(maxsize=1 << 14)
 def locate(index: Index, dims: Dims) -> tuple[Expression, Guard]:
     """An element's position in a row-major array, and the guard that keeps it inside."""
-    return simplify(linearize(index, dims)), guard(map(within, index, dims))
+    offset = simplify(linearize(index, dims))
+    for skew in (v for v in offset.variables if isinstance(v, Skew)):
+        vectors = simplify(skew.offset // skew.width) * skew.width
+        aligned = offset.substitute({skew: skew.offset - vectors})
+        offset = aligned if split_lanes(aligned).aligned >= skew.width else offset
+    return offset, guard(map(within, index, dims))
 
 
 class Address(NamedTuple):

@@ -26,21 +26,24 @@ from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
 from xlapy.passes.fusion.nested_plan import PlannedNest
-from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
+from xlapy.passes.fusion.plans import RowPlan, TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
     SWEEPING,
     Lane,
     innermost_step,
+    lanes_of,
     locate,
     result_shape,
     split_lanes,
 )
+from xlapy.passes.fusion.region import NoPlanError
 from xlapy.passes.fusion.slabs import PANEL, VECTORS
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
 SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
+CLUSTER_BARRIERS = 3  # What one is worth in those of a block.
 STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
@@ -106,11 +109,11 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
 @lru_cache(maxsize=1 << 14)
 def _extent(index: Index) -> tuple[int, int]:
     """How many lanes a value at `index` has, and in how many loop steps it is computed."""
-    lanes, step = (
-        (v.range.size for v in variables_of(index) if isinstance(v, Lane)),
-        innermost_step(index),
-    )
-    return math.prod(lanes), step.trips if step else 1
+    lanes = (v.range.size for v in variables_of(index) if isinstance(v, Lane))
+    # Lanes that differ only in a digit which the index drops have one value.
+    atoms = {atom for i in index for atom, _ in i.terms if lanes_of([atom]).terms}
+    step = innermost_step(index)
+    return min(math.prod(lanes), math.prod(a.range.size for a in atoms)), step.trips if step else 1
 
 
 def _flops(x: Instruction) -> float:
@@ -183,6 +186,10 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
     memory_bytes = l2_bytes = cache_lines = held_bytes = 0.0
     for x, indices in _touched(accesses):
         shape, fetched, block_bytes = x.array, 0.0, 0.0
+        # A held row comes from memory once, and then costs a load from shared memory a sweep.
+        if x in accesses.held:
+            flops += sum(_extent(index)[1] for index in indices)
+            indices = [accesses.held[x]]
         for index in indices:
             offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)
             seen = traffic(offset, shape.dtype.bits, plan.threads, device)
@@ -213,21 +220,32 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
                 launches, memory_bytes = launches + 1, memory_bytes + 2 * target.array.nbytes
     stages = sum(map(bool, accesses.stages))
     if isinstance(plan, TeamPlan):
-        flops += (
-            sum(map(len, accesses.stages)) * 2 * plan.team.bit_length() * _extent((plan.kept,))[0]
+        lanes, turns = _extent((plan.kept,))
+        flops += sum(map(len, accesses.stages)) * 2 * plan.members.bit_length() * lanes * turns
+        stages *= turns * (1 + CLUSTER_BARRIERS * (plan.members > plan.team))
+    row_bytes = sum(x.array.dtype.bits // 8 for x in accesses.held)
+    if isinstance(plan, RowPlan) and plan.is_held:
+        if not row_bytes:
+            raise NoPlanError("no row is read twice")
+        round_trips, row_bytes = (
+            2,
+            row_bytes * plan.steps * plan.threads * plan.repeats * plan.width,
         )
     tile = plan.repeats * plan.width
     work = KernelWork(
         launches=launches,
         blocks=plan.blocks,
         threads=plan.threads,
-        registers=min(255, 16 + tile + min(int(held_bytes) // 4, 3 * tile)),
+        registers=min(
+            255, 16 + tile * (1 + len(accesses.columns)) + min(int(held_bytes) // 4, 3 * tile)
+        ),
         flops=flops,
         round_trips=round_trips,
         barriers=stages,
         memory_bytes=memory_bytes,
         l2_bytes=l2_bytes,
         cache_lines=cache_lines,
+        shared_bytes=row_bytes + 1024 * bool(row_bytes),
     )
     if accesses.nest:
         return _with_nest(work, accesses.nest)

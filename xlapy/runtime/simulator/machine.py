@@ -174,6 +174,13 @@ class Lockstep(Machine):
             self.fault(int(self.ids[differs.argmax()]), "the threads of a warp disagree")
         return x.data
 
+    def across_cluster(self, x: Tile, blocks: int) -> Any:
+        self._require_together(blocks * self.kernel.threads, "a part of the cluster never arrives")
+        self.syncthreads()
+        block, thread = np.divmod(np.arange(self.ids.size), self.kernel.threads)
+        partner = block // blocks * blocks + thread % blocks
+        return np.broadcast_to(x.data, self.ids.shape)[partner * self.kernel.threads]
+
     def any_in_block(self, x: Tile) -> Any:
         self.syncthreads()
         flags = np.broadcast_to(x.data, self.ids.shape).reshape(len(self.blocks), -1)

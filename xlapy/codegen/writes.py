@@ -1,0 +1,18 @@
+"""The end of every schedule: computes the outputs at a thread's indices, and stores them."""
+
+from collections.abc import Mapping, Sequence
+
+from xlapy.codegen.elemental import Emitter
+from xlapy.codegen.writer import Scope
+from xlapy.hlo.graph import Instruction
+from xlapy.passes.fusion.accesses import Write
+
+Outputs = Mapping[Instruction, str]  # The buffer of each output.
+
+
+def emit_writes(emitter: Emitter, writes: Sequence[Write], outputs: Outputs, scope: Scope) -> None:
+    # Every load comes before the first store, since an output may overwrite an input.
+    values = emitter.run(emitter.values(write.values[0] for write in writes))
+    for write, value in zip(writes, values, strict=True):
+        (x,), offset = write.outputs, write.offset
+        scope.add(emitter.addressing.access("store", outputs[x], offset, write.where, value))
