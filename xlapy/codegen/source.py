@@ -20,6 +20,7 @@ from xlapy.hlo.graph import Computation
 from xlapy.passes.fusion.accesses import Accesses, trace_accesses
 from xlapy.passes.fusion.cost_model import resident_blocks
 from xlapy.passes.fusion.planner import Estimate
+from xlapy.passes.fusion.plans import RowPlan
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.work import streamed_arrays
 from xlapy.passes.overlap import Overlap, plan_overlap
@@ -52,6 +53,10 @@ def emit_kernel(
         kernel = emit(S64)
     # Left to itself, the assembler might take a few registers too many for a second block.
     resident = resident_blocks(estimate.work, device) if accesses.nest else 0
+    if isinstance(plan := estimate.plan, RowPlan) and plan.cluster > 1:
+        # A cluster needs its places in one group of processors, so some always stay empty.
+        fitting = device.registers_per_processor // plan.threads // (plan.repeats * plan.width + 16)
+        resident = min(fitting, plan.blocks // device.processors + 2)
     return replace(
         kernel, seconds=estimate.seconds, resident=resident, starts_early=overlap is not None
     )

@@ -48,7 +48,6 @@ from xlapy.passes.fusion.reads import (
 
 WARP = 32
 FEWEST_STEPS_TO_PEEL = 4
-TURNS_AHEAD = 2
 
 
 class TeamSchedule:
@@ -166,10 +165,10 @@ class TeamSchedule:
         emit_writes(emitter, [w for w in writes if w not in of_rows], self.outputs, self.top)
 
     def _prefetch_rows(self, plan: RowPlan, body: Scope) -> None:
-        """A block waits at every barrier, so the memory must be busy with its later rows."""
+        """A block waits at every barrier, so the memory must be busy with its next row."""
         for x in self.accesses.loads:
             if x.array.size == plan.results * plan.length and x.array.dtype.bits >= 8:
-                later = self.emitter.addressing.spell(plan.kept + TURNS_AHEAD)
+                later = self.emitter.addressing.spell(plan.kept + 1)
                 buffer = self.emitter.buffers[x]
                 body.add(f"prefetch({buffer}, {x.array.nbytes}, {later}, {plan.results})")
 

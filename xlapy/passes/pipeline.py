@@ -25,10 +25,11 @@ from xlapy.passes.expanders import expand
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
-from xlapy.passes.fusion.propose_nests import prepare_softmax, propose_nests
+from xlapy.passes.fusion.propose_nests import members_of_nests
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
+from xlapy.passes.prepare_softmax import prepare_softmax
 from xlapy.passes.rewrite import Match, rewrite
 from xlapy.passes.sparse_dot import recognise_sparse_dot
 from xlapy.passes.split_dots import plausible_parts, split_dot
@@ -137,18 +138,15 @@ class Pipeline:
             if not any(changes):
                 break
 
-    def _in_nests(self, computation: Computation) -> set[Instruction]:
-        return {x for r in propose_nests(computation, self.planner).values() for x in r.members}
-
     def rewrite_outside_nests(self, computation: Computation, match: Match) -> None:
-        nested = self._in_nests(computation)
+        nested = members_of_nests(computation, self.planner)
         rewrite(computation, [lambda x: None if x in nested else match(x)])
 
     def _instructions(self, module: Module) -> list[Instruction]:
         return [x for computation in kernel_computations(module) for x in computation.post_order()]
 
     def split_dots(self, module: Module) -> None:
-        nested = set[Instruction]().union(*map(self._in_nests, kernel_computations(module)))
+        nested = {x for c in kernel_computations(module) for x in members_of_nests(c, self.planner)}
         others = (x for x in self._instructions(module) if x not in nested)
         counts = {x: plausible_parts(x, self.planner.device) for x in others}
         if self.tuner is not no_tuner:

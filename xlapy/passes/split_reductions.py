@@ -30,7 +30,7 @@ def split_reduction(x: Instruction, device: DeviceDescription) -> Instruction | 
         axis = max(sorted(x.op.axes), key=dims.__getitem__)
         kept_minor = math.prod(dims[max(x.op.axes) + 1 :])
         are_parts = (
-            isinstance(x.operands[0].op, ops.Reduce | ops.OptimizationBarrier)
+            isinstance(x.operands[0].op, ops.Reduce | ops.Dot | ops.OptimizationBarrier)
             and dims[axis] <= MOST_PARTS
         )
         if are_parts or (kept_minor == 1 and fits_cluster(*geometry(x), device)):

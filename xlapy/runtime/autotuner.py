@@ -91,9 +91,9 @@ class Autotuner:
         for key in tqdm(trials, "autotuning", leave=False, delay=2, disable=None):
             answers[key] = self._fastest(asked[key].piece, *trials[key], binaries)
             cache.store(key, answers[key])
-            if time.monotonic() - started > self.seconds:
+            if time.monotonic() - started > 2 * self.seconds:  # What is built is worth timing.
                 break
-        self.seconds -= time.monotonic() - started
+        self.seconds -= min(time.monotonic() - started, self.seconds / 2)  # For later questions.
         return [answers[key] for key in keys]
 
     @cached_property

@@ -37,7 +37,7 @@ from xlapy.passes.fusion.reads import (
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.fusion.slabs import PANEL, VECTORS, WARPGROUP
 
-TILES = (128, 256), (128, 128), (128, 64), (64, 64), (64, 32)  # Tall by wide.
+TILES = (128, 256), (128, 192), (128, 128), (128, 64), (64, 64), (64, 32)  # Tall by wide.
 SPARSE_TILES = (256, 128), (128, 128), (64, 64)  # A tall slab is half the size, so take more.
 FEWEST_LINES = 2  # Below this no staged element would be used twice.
 MOST_SKINNY_LINES = 16
@@ -170,7 +170,7 @@ def _dot_plans(
         waits = is_computed or any(slab.is_turned for _, slab in plan.slabs)
         return replace(plan, slots=min(plan.steps, 2 if waits else slots))
 
-    tiles = SPARSE_TILES if form["is_sparse"] else TILES[not form["on_tensor_cores"] :]
+    tiles = SPARSE_TILES if form["is_sparse"] else TILES[0 if form["on_tensor_cores"] else 2 :]
     fit = [p for p in dict.fromkeys(starmap(plan, tiles)) if p.shared_bytes <= device.shared_bytes]
     filling = (n for n, p in enumerate(fit) if p.blocks * 2 >= device.processors)
     if every:

@@ -15,12 +15,9 @@ from collections.abc import Callable
 
 import networkx as nx
 
-from xlapy.hlo import builder, ops
-from xlapy.hlo.builder import constant_value
-from xlapy.hlo.element_type import F32
+from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
-from xlapy.passes.fusion.dot_planner import viewed
-from xlapy.passes.fusion.nest import combiner_of, is_op, passes_on
+from xlapy.passes.fusion.nest import is_op
 from xlapy.passes.fusion.nested_plan import FEWEST_KEYS, WIDEST, NestedPlan
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
@@ -40,6 +37,11 @@ def propose_nests(computation: Computation, planner: Planner) -> dict[Instructio
     for group in nx.connected_components(graph):
         proposals |= _regions(group, planner)
     return proposals
+
+
+def members_of_nests(computation: Computation, planner: Planner) -> set[Instruction]:
+    """Passes that prepare for other schedules must leave these as they are."""
+    return {x for region in propose_nests(computation, planner).values() for x in region.members}
 
 
 def _is_elementwise(x: Instruction) -> bool:
@@ -97,46 +99,3 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
     together = sum(e.seconds for x, e in zip(heroes, estimates, strict=True) if is_op(x, "dot"))
     are_nests = all(isinstance(estimate.plan, NestedPlan) for estimate in estimates)
     return regions if are_nests and together < apart else {}
-
-
-def prepare_softmax(computation: Computation, planner: Planner) -> None:
-    """Saves a rounding or a division on every score of a nest. That changes their last bits."""
-    regions = propose_nests(computation, planner).values()
-    for x in sorted({x for region in regions for x in region.members}, key=lambda x: -x.id):
-        if x not in computation.graph:
-            continue
-        y = x.operands[0] if x.operands else x
-        if x.op == ops.Convert(F32) and isinstance(y.op, ops.Dot) and y.users == [x]:
-            op = ops.Dot(
-                F32, y.op.lhs_batch, y.op.lhs_contracting, y.op.rhs_batch, y.op.rhs_contracting
-            )
-            computation.replace(x, builder.make(op, *y.operands))  # No reader sees it rounded.
-        elif is_op(x, "divide") and x.array.dtype is F32:
-            spread, divisor = x.operands[1], constant_value(x.operands[1])
-            if divisor is not None and 2**-64 < abs(divisor) < 2**64:
-                computation.replace(x, y * float(1 / divisor))
-            elif _is_denominator(spread):
-                computation.replace(x, y * builder.make(spread.op, 1 / spread.operands[0]))
-
-
-def _is_denominator(x: Instruction) -> bool:
-    """Whether `x` spreads a sum of `exp(scores - max(scores))`. That is at least 1, or NaN."""
-
-    def source(y: Instruction) -> Instruction:
-        return source(y.operands[0]) if passes_on(y) else y
-
-    total = viewed(x)
-    if not isinstance(x.op, ops.Broadcast) or not _is_reduction(total, "add", 0):
-        return False
-    weight = source(total.operands[0])
-    if not is_op(weight, "exponential") or not is_op(weight.operands[0], "subtract"):
-        return False
-    scores, shift = weight.operands[0].operands
-    top = viewed(shift)
-    is_own = _is_reduction(top, "maximum", -math.inf) and top.operands[0] is scores
-    return is_own and swept_dims(top) == swept_dims(total) and top.op.axes == total.op.axes  # type: ignore[attr-defined]
-
-
-def _is_reduction(x: Instruction, opcode: str, initial: float) -> bool:
-    is_simple = is_op(x, "reduce") and combiner_of(x) == opcode
-    return is_simple and bool(constant_value(x.operands[1]) == initial)
