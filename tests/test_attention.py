@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
-from support import HAS_GPU, assert_same, lowered, normal, run
+from support import HAS_GPU, assert_same, lowered, normal, on_compiled_backends, run
 
 import xlapy
 from xlapy.device import A100
@@ -22,8 +22,6 @@ from xlapy.runtime.backends import Cuda
 BF16 = ml_dtypes.bfloat16
 TOLERANCES = {BF16: 2e-2, np.float16: 3e-3, np.float32: 2e-5}
 LOWEST = float(np.finfo(np.float32).min)
-
-on_gpus = pytest.mark.parametrize("backend", ["sim", *["cuda"] * HAS_GPU])
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -80,7 +78,7 @@ MASKS = {
 }
 
 
-@on_gpus
+@on_compiled_backends
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_mask_fill_and_shape(backend, data):
@@ -110,7 +108,7 @@ def test_any_mask_fill_and_shape(backend, data):
     assert nests(check(masked, *inputs(queries, keys, depth, dtype), numbers, backend=backend)) == 1
 
 
-@on_gpus
+@on_compiled_backends
 @pytest.mark.parametrize("fill", [-np.inf, -1e30])
 def test_scores_that_are_not_finite_or_lie_below_the_fill(backend, fill):
     q, k, v = inputs(192, 256, 64)
@@ -152,7 +150,7 @@ BETWEEN = {
 }
 
 
-@on_gpus
+@on_compiled_backends
 @pytest.mark.parametrize("name", BETWEEN)
 def test_the_code_between_the_products_is_the_programs(backend, name):
     before, after, sweeps = BETWEEN[name]
@@ -160,7 +158,7 @@ def test_the_code_between_the_products_is_the_programs(backend, name):
     assert nests(check(lambda *x: function(*x), *inputs(100, 200, 32), backend=backend)) == sweeps
 
 
-@on_gpus
+@on_compiled_backends
 @pytest.mark.parametrize("depth, dtype", [(128, BF16), (256, np.float16), (96, np.float32)])
 @pytest.mark.parametrize("groups", [1, 4])
 def test_the_library_function_with_grouped_queries(backend, depth, dtype, groups):
@@ -172,7 +170,7 @@ def test_the_library_function_with_grouped_queries(backend, depth, dtype, groups
     assert nests(kernels) == 1
 
 
-@on_gpus
+@on_compiled_backends
 @settings(max_examples=8)
 @given(data=st.data())
 def test_any_layout_and_normalising_afterwards(backend, data):
@@ -211,7 +209,7 @@ def test_what_only_looks_like_attention_keeps_its_meaning(lookalike):
     )
 
 
-@on_gpus
+@on_compiled_backends
 @pytest.mark.parametrize(
     "mask, fill", [("causal", -1e30), ("strictly causal", -1e30), ("window", -np.inf)]
 )
@@ -238,7 +236,17 @@ def test_training_on_a_long_sequence_needs_linear_memory():
     assert program.temporary_bytes < 2**30
 
 
-@on_gpus
+@pytest.mark.parametrize("backend", ["sim", *["cuda"] * HAS_GPU])
+@pytest.mark.parametrize("length", [0, 100, 2000])
+def test_one_query_is_split_over_a_long_cache(backend, length):
+    def decode(q, k, v, length):
+        return attention(q, k, v, lambda s: jnp.where(jnp.arange(2100) < length, s, -1e30))
+
+    (kernel,) = check(decode, *inputs(1, 2100, 64), np.int32(length), backend=backend)
+    assert kernel.blocks >= 2 * 4
+
+
+@pytest.mark.parametrize("backend", ["sim", *["cuda"] * HAS_GPU])
 def test_a_gpu_without_wgmma(backend, monkeypatch):
     if backend == "cuda":  # Without its "a", a Hopper runs the code of other GPUs.
         monkeypatch.setattr(Cuda, "target", lambda self: self.device().architecture.rstrip("a"))

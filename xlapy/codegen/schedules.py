@@ -10,7 +10,7 @@ asking the elemental emitter for values at the indices of its plan.
 | scan | step along a line with a running total, storing as it goes |
 | row, column | sweep and combine, stage by stage; see `team_schedule.py` |
 | dot, skinny | multiply on tensor cores, then store; see `dot_schedule.py` |
-| nested | sweep the keys of attention, then store; see `nested_schedule.py` |
+| nested | sweep the keys of attention, then store; see `nests/` |
 
 XLA counterpart: LoopFusion, TransposeFusion, ScatterFusion and ReductionFusion. XLA has no scan
 schedule, and expands a cumulative sum into a tree of windows.
@@ -20,7 +20,8 @@ from __future__ import annotations
 
 from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
-from xlapy.codegen.nested_schedule import NestedSchedule
+from xlapy.codegen.nests.cpu import CpuNest
+from xlapy.codegen.nests.gpu import GpuNest
 from xlapy.codegen.team_schedule import TeamSchedule
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
@@ -29,6 +30,7 @@ from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
 from xlapy.passes.fusion.accesses import Accesses, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
+from xlapy.passes.fusion.nests.slabs import StagedNest
 from xlapy.passes.fusion.plans import ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import Read
 
@@ -42,8 +44,8 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
     elif isinstance(plan, ScanPlan):
         _emit_scan(emitter, accesses, plan, outputs)
     elif accesses.nest:
-        NestedSchedule(emitter, accesses, accesses.nest).emit()
-        emit_writes(emitter, accesses.writes, outputs, emitter.code.top)
+        schedule = GpuNest if isinstance(accesses.nest, StagedNest) else CpuNest
+        schedule(emitter, accesses.nest).emit(accesses.writes, outputs)
     elif isinstance(plan, DotPlan | SkinnyPlan):
         ((x,),) = accesses.stages
         finished = (

@@ -52,7 +52,7 @@ def emit_kernel(
     except IndexOverflowError:
         kernel = emit(S64)
     # Left to itself, the assembler might take a few registers too many for a second block.
-    resident = resident_blocks(estimate.work, device) if accesses.nest else 0
+    resident = resident_blocks(estimate.work, device) if accesses.nest and device.is_gpu else 0
     if isinstance(plan := estimate.plan, RowPlan) and plan.cluster > 1:
         # A cluster needs its places in one group of processors, so some always stay empty.
         fitting = device.registers_per_processor // plan.threads // (plan.repeats * plan.width + 16)

@@ -22,10 +22,10 @@ from xlapy.passes.contract_multiply_add import contract_multiply_add
 from xlapy.passes.cse import eliminate_common_subexpressions, merge_identical_combiners
 from xlapy.passes.dce import eliminate_dead_code
 from xlapy.passes.expanders import expand
+from xlapy.passes.fusion.nests.proposals import members_of_nests
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
-from xlapy.passes.fusion.propose_nests import members_of_nests
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
@@ -91,11 +91,15 @@ class Pipeline:
             Pass("unroll_loops", _everywhere(unroll_loops)),
             Pass("prepare_softmax", _in_kernels(partial(prepare_softmax, planner=planner))),
             Pass(
-                "prepare_operands", _in_kernels(partial(self.rewrite_outside_nests, match=prepare))
+                "prepare_operands",
+                _in_kernels(partial(self.rewrite_outside_nests, matches=[prepare])),
             ),
             Pass("split_dots", self.split_dots),
-            Pass("split_reductions", _in_kernels(partial(self.rewrite_outside_nests, match=split))),
-            *[Pass("pack_dots", _in_kernels(partial(rewrite, matches=pack)))]
+            Pass(
+                "split_reductions",
+                _in_kernels(partial(self.rewrite_outside_nests, matches=[split])),
+            ),
+            *[Pass("pack_dots", _in_kernels(partial(self.rewrite_outside_nests, matches=pack)))]
             * (not planner.device.is_gpu),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass(
@@ -138,9 +142,13 @@ class Pipeline:
             if not any(changes):
                 break
 
-    def rewrite_outside_nests(self, computation: Computation, match: Match) -> None:
+    def rewrite_outside_nests(self, computation: Computation, matches: Iterable[Match]) -> None:
         nested = members_of_nests(computation, self.planner)
-        rewrite(computation, [lambda x: None if x in nested else match(x)])
+
+        def outside(match: Match) -> Match:
+            return lambda x: None if x in nested else match(x)
+
+        rewrite(computation, map(outside, matches))
 
     def _instructions(self, module: Module) -> list[Instruction]:
         return [x for computation in kernel_computations(module) for x in computation.post_order()]

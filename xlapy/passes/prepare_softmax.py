@@ -18,9 +18,9 @@ from xlapy.hlo.element_type import F32
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.ops.base import others
 from xlapy.passes.fusion.dot_planner import viewed
-from xlapy.passes.fusion.nest import combiner_of, is_op, passes_on
+from xlapy.passes.fusion.nests.analysis import combiner_of, is_op, passes_on
+from xlapy.passes.fusion.nests.proposals import members_of_nests
 from xlapy.passes.fusion.planner import Planner
-from xlapy.passes.fusion.propose_nests import members_of_nests
 from xlapy.passes.rewrite import rewrite
 
 

@@ -10,10 +10,11 @@ from llvmlite import ir
 
 from xlapy.codegen.cpu import maths
 from xlapy.codegen.language.arithmetic import absolute, sqrt
-from xlapy.codegen.language.tile import Address, Tile
+from xlapy.codegen.language.tile import Address, Tile, cast
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I1,
+    I8,
     I32,
     TARGET,
     LlvmMachine,
@@ -22,7 +23,7 @@ from xlapy.codegen.llvm_machine import (
     tile_type,
     vector_type,
 )
-from xlapy.hlo.element_type import F16, F32, F64, ElementType
+from xlapy.hlo.element_type import F16, F32, F64, U32, ElementType
 
 _INTRINSICS = {
     name: C_FUNCTIONS[name] for name in ("abs", "ceil", "copy-sign", "floor", "fma", "sqrt")
@@ -38,10 +39,29 @@ def _suffix(dtype: ElementType, count: int) -> str:
 
 
 class CpuMachine(LlvmMachine):
+    warp_size = 1  # A block is one thread, and its shared memory is its stack.
+
+    def shared_array(self, dtype: ElementType, size: int) -> Any:
+        with self.builder.goto_entry_block():
+            array = self.builder.alloca(scalar_type(dtype), size)
+            array.align = 64
+            return self.builder.bitcast(array, I8.as_pointer())
+
+    def ballot(self, x: Tile) -> Any:
+        return cast(x, U32).data
+
+    def uniform(self, x: Tile) -> Any:
+        return x.data
+
+    def any_in_block(self, x: Tile) -> Any:
+        return x.data
+
     def function(self, name: str, *operands: Tile) -> Any:
         x, values = operands[0], [operand.data for operand in operands]
         if name == "negate":
             return self.builder.fneg(x.data)
+        if name == "power-of-two":
+            return maths.small_power_of_two(x).data
         if name == "rsqrt":
             return (1 / sqrt(x)).data
         if name in _INTRINSICS:

@@ -71,6 +71,17 @@ def exponential(x: Tile) -> Tile:
     return fma(p, half, half) * _power_of_two(n - (n >> 1), x)
 
 
+def small_power_of_two(x: Tile) -> Tile:
+    """Of an f32. What would be subnormal is 0, which saves the second scaling of `exponential`."""
+    magic, x = 1.5 * 2**23, _clamped(x, -127, 128)
+    shifted = x + magic
+    series = _polynomial(
+        x - (shifted - magic), (math.log(2) ** k / math.factorial(k) for k in range(7))
+    )
+    n = reinterpret(shifted, S32) - reinterpret(as_tile(magic, F32), S32)
+    return series * _power_of_two(n, x)
+
+
 def _moderate_exponential_minus_one(x: Tile) -> Tile:
     n, p = _reduced_exponential(x)
     scale = _power_of_two(n, x)

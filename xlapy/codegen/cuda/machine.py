@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import ml_dtypes
@@ -12,7 +12,18 @@ import numpy as np
 from llvmlite import ir
 
 from xlapy.codegen.language.arithmetic import add
-from xlapy.codegen.language.tile import Address, Buffer, Input, Shared, Static, Tile, cast
+from xlapy.codegen.language.memory import load, store
+from xlapy.codegen.language.tile import (
+    Address,
+    Buffer,
+    Input,
+    Shared,
+    Static,
+    Tile,
+    as_tile,
+    cast,
+    positions,
+)
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I8,
@@ -286,19 +297,38 @@ class CudaMachine(LlvmMachine):
     def uniform(self, x: Tile) -> Any:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", I32, x.data, pure=False)
 
-    def across_cluster(self, x: Tile, blocks: int) -> Any:
-        builder, kind = self.builder, scalar_type(x.dtype)
-        kernel, annotations = builder.function, "nvvm.annotations"
+    def _in_cluster(self, shared: Buffer, number: Tile, blocks: int) -> Buffer:
+        """A shared array of another block."""
+        builder, kernel = self.builder, self.builder.function
         if not hasattr(kernel, "cluster"):
-            kernel.cluster = blocks
-            builder.module.add_named_metadata(annotations, [kernel, "cluster_dim_x", I32(blocks)])
-        slot = builder.bitcast(self.shared_array(U64, 1), kind.as_pointer())
-        with self.only_if((self.thread() == 0).data):
-            builder.store(x.data, slot)
+            kernel.cluster = [kernel, "cluster_dim_x", I32(blocks)]
+            builder.module.add_named_metadata("nvvm.annotations", kernel.cluster)
+        own, text = builder.ptrtoint(shared.data, I64), "mapa.u64 $0, $1, $2;"
+        remote = self.asm(text, "=l,l,r,~{memory}", I64, own, number.data, pure=False)
+        return Shared(shared.dtype, builder.inttoptr(remote, I8.as_pointer()))
+
+    def across_cluster(self, x: Tile, blocks: int) -> Any:
+        slot = Shared(x.dtype, self.shared_array(U64, 1))
+        store(slot, 0, x, where=self.thread() == 0)
         self.sync_cluster()
-        own, rank = builder.ptrtoint(slot, I64), (self.thread() % blocks).data
-        remote = self.asm("mapa.u64 $0, $1, $2;", "=l,l,r,~{memory}", I64, own, rank, pure=False)
-        return builder.load(builder.inttoptr(remote, kind.as_pointer()))
+        return load(self._in_cluster(slot, self.thread() % blocks, blocks), 0).data
+
+    def reduce_cluster(self, combine: Any, x: Tile, blocks: int, threads: int, where: Tile) -> Any:
+        slots, width = Shared(x.dtype, self.shared_array(x.dtype, x.size * threads)), min(x.size, 4)
+        vector, lane = np.divmod(positions(x.shape), width)
+        start, lanes = self.thread() * width, vector * threads * width + lane
+        store(slots, start, x, lanes, width)
+        self.sync_cluster()
+        before = self.builder.block
+        with self.only_if(where.data):
+            every = (self._in_cluster(slots, as_tile(n, S32), blocks) for n in range(blocks))
+            total = reduce(combine, (load(array, start, lanes, width) for array in every))
+            inside = self.builder.block
+        result = self.builder.phi(x.data.type)
+        result.add_incoming(x.data, before)
+        result.add_incoming(total.data, inside)
+        self.sync_cluster()  # No block may end, or come here again, while another still reads.
+        return result
 
     def sync_cluster(self) -> None:
         self.statement("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; // sync")

@@ -31,6 +31,7 @@ __all__ = [
     "lanes",
     "last_lane",
     "rarely",
+    "reduce_cluster",
     "reduce_lanes",
     "reduce_quad",
     "scan_lanes",
@@ -94,7 +95,7 @@ def last_lane(x: Tile) -> Tile:
 
 
 def _across_threads(combine: Callable[[Tile, Tile], Tile], x: Tile, threads: int) -> Tile:
-    for level in range(threads.bit_length() - 1):
+    for level in range(min(threads, machine().warp_size).bit_length() - 1):
         x = combine(x, shfl_xor(x, 1 << level))
     return x
 
@@ -128,6 +129,14 @@ def across_cluster(x: Tile, blocks: int) -> Tile:
     All threads of a block have the same `x`. The cluster must meet again before any block ends.
     """
     return Tile(x.dtype, (), machine().across_cluster(x, blocks))
+
+
+def reduce_cluster(
+    combine: Callable[[Tile, Tile], Tile], x: Tile, blocks: int, threads: int, where: Value = True
+) -> Tile:
+    """Combines the `x` of one thread in all blocks of the cluster. Outside `where` it is junk."""
+    data = machine().reduce_cluster(combine, x, blocks, threads, as_tile(where, PRED))
+    return Tile(x.dtype, x.shape, data)
 
 
 def sync_cluster() -> None:

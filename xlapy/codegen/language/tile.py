@@ -28,6 +28,8 @@ class Machine:
     bits. The names that `apply` takes are those of HLO where HLO has one.
     """
 
+    warp_size = 32
+
     def constant(self, values: Static, dtype: ElementType) -> Any:
         """`values` already have the NumPy type of `dtype`."""
 
@@ -78,6 +80,10 @@ class Machine:
     def uniform(self, x: Tile) -> Any: ...
 
     def across_cluster(self, x: Tile, blocks: int) -> Any: ...
+
+    def reduce_cluster(
+        self, combine: Any, x: Tile, blocks: int, threads: int, where: Tile
+    ) -> Any: ...
 
     def sync_cluster(self) -> None: ...
 

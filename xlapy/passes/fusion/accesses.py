@@ -33,8 +33,9 @@ from xlapy.indexing import (
 )
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
-from xlapy.passes.fusion.nest import find_nest
-from xlapy.passes.fusion.nested_plan import NestedPlan, PlannedNest, planned_nest
+from xlapy.passes.fusion.nests.analysis import find_nest
+from xlapy.passes.fusion.nests.plan import NestedPlan, PlannedNest
+from xlapy.passes.fusion.nests.slabs import StagedNest, planned_nest
 from xlapy.passes.fusion.plans import ParallelPlan, Plan, RowPlan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
@@ -205,9 +206,9 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         raise NoPlanError("the product is not read at the block's own tile")
     stages = [[x for x in stage if x in reached] for stage in stages or [region.ordered]]
     read = {x: list(indices) for x, indices in loads.items()}
-    if planned:
+    if isinstance(planned, StagedNest):
         staged = planned.streamed
-        read |= {x: [s.read.index for s in slabs] for (x, _), slabs in planned.planes.items()}
+        read |= {x: [s.read.index for s in slabs] for x, slabs in planned.planes.items()}
     return Accesses(
         region, plan, writes, evaluated, read, stages, write_sweep, staged, planned, columns
     )
@@ -329,7 +330,8 @@ def _nested_writes(planned: PlannedNest) -> list[Write]:
     for x, (index, where) in planned.nest.writes.items():
         point = planned.point(planned.row, constant(0), plan.fragment[1])
         constraints = [within(planned.row, planned.lines), *(c.substitute(point) for c in where)]
-        if planned.nest.outer in planned.nest.sources(Read(x, index)):
+        constraints.append(Constraint(plan.block % plan.cluster, Interval(0, 0)))
+        if planned.is_in_columns(x):
             constraints.append(within(plan.fragment[1], plan.lines[1 - plan.tall]))
         else:  # All four threads of a quad have a row's totals.
             constraints.append(Constraint(plan.thread % 4, Interval(0, 0)))
@@ -343,9 +345,9 @@ def _nested_reads(x: Instruction, index: Index, planned: PlannedNest) -> list[Re
     if x in nest.inner:
         if planned.plan.step not in variables_of(index):
             raise NoPlanError(f"{x.name} does not move on with the keys")
-        return [staged.read for staged in (*planned.row_sides[x], *planned.key_sides[x])]
+        return planned.operand_reads(x)
     if x in nest.totals:
-        values = [staged.read for staged in planned.values] if x is nest.outer else []
+        values = planned.operand_reads(x) if x is nest.outer else []
         return [planned.at(nest.totals[x].term), *values]
     if x in nest.weights:
         return [planned.at(nest.weights[x])]

@@ -27,9 +27,10 @@ from xlapy.passes.fusion.accesses import (
     updater,
 )
 from xlapy.passes.fusion.dot_planner import product_lines, product_plans
-from xlapy.passes.fusion.nest import find_nest
-from xlapy.passes.fusion.nested_plan import FEWEST_KEYS, nested_plans
+from xlapy.passes.fusion.nests.analysis import find_nest
+from xlapy.passes.fusion.nests.planner import nested_plans
 from xlapy.passes.fusion.plans import (
+    MAX_CLUSTER,
     ColumnPlan,
     LoopPlan,
     Plan,
@@ -51,7 +52,6 @@ MAX_PIECES = 4
 PATCH_ROWS = 4
 VECTORS_AT_ONCE = 4  # On a CPU: independent work hides the latency of each instruction.
 MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.
-MAX_CLUSTER = 8
 SHORTEST_SKEWED_ROW = 16  # In vectors. A shorter row is mostly its ragged ends.
 WIDEST_TURN = 8192
 
@@ -83,6 +83,7 @@ class Planner:
     def __init__(self, device: DeviceDescription, options: Options) -> None:
         self.device, self.options = device, options
         self.uses_tensor_cores = device.is_gpu and "tensor_cores" not in options.disable
+        self.fuses_nests = not {"nests", "tensor_cores"} & set(options.disable)
         self._outcomes: dict[Hashable, Estimate | str] = {}
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
@@ -126,7 +127,7 @@ class Planner:
 
     def price(self, region: Region, plan: Plan) -> Estimate:
         work = count_work(trace_accesses(region, plan), self.device)
-        if work.shared_bytes > self.device.shared_bytes:
+        if self.device.is_gpu and work.shared_bytes > self.device.shared_bytes:
             raise NoPlanError(f"it would need {work.shared_bytes} bytes of shared memory")
         return Estimate(
             plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
@@ -170,14 +171,9 @@ class Planner:
             yield TransposePlan(dims, len(dims) - 2, 1, threads=1, repeats=1, width=width)
 
     def nested_plans(self, region: Region) -> Sequence[Plan]:
-        if not self.uses_tensor_cores or "nests" in self.options.disable:
-            return []
         try:
-            nest = find_nest(region)
-            is_wide = nest and math.prod(v.range.size for v in nest.keys) >= FEWEST_KEYS
-            return (
-                nested_plans(nest, self.device, tf32=self.options.tf32) if nest and is_wide else []
-            )
+            nest = find_nest(region) if self.fuses_nests else None
+            return nested_plans(nest, self.device, tf32=self.options.tf32) if nest else []
         except NoPlanError:
             return []  # Any other schedule still can, a thread at a time.
 

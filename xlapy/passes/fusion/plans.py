@@ -21,6 +21,8 @@ from xlapy.hlo.shape import Dims
 from xlapy.indexing import Expression, Index, Variable, constant, simplify, variable, within
 from xlapy.passes.fusion.reads import Guard, Lane, Skew, Step, guard, locate, simplified, unflatten
 
+MAX_CLUSTER = 8
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

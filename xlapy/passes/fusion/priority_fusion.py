@@ -30,8 +30,8 @@ from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import updated_operands
+from xlapy.passes.fusion.nests.proposals import propose_nests
 from xlapy.passes.fusion.planner import Estimate, Planner
-from xlapy.passes.fusion.propose_nests import propose_nests
 from xlapy.passes.fusion.reads import is_free, is_fusible
 from xlapy.passes.fusion.region import NoPlanError, Region
 

@@ -88,6 +88,10 @@ class Loaded(Variable):
         return mixed % self.range.size
 
 
+def is_indirect(index: Index) -> bool:
+    return any(isinstance(v, Loaded) for v in variables_of(index))
+
+
 class Skew(Variable):
     """How far the element at `offset` lies into its vector. A sweep that starts so much earlier
     loads whole vectors, wherever its row begins.

@@ -25,7 +25,8 @@ from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
-from xlapy.passes.fusion.nested_plan import PlannedNest
+from xlapy.passes.fusion.nests.plan import PlannedNest
+from xlapy.passes.fusion.nests.slabs import StagedNest
 from xlapy.passes.fusion.plans import RowPlan, TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
@@ -248,42 +249,38 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         shared_bytes=row_bytes + 1024 * bool(row_bytes),
     )
     if accesses.nest:
-        return _with_nest(work, accesses.nest)
+        return _with_nest(work, accesses.nest, device)
     if isinstance(plan, SkinnyPlan):
         return _with_warp_products(work, plan)
     return _with_pipeline(work, accesses, plan) if isinstance(plan, DotPlan) else work
 
 
-def _with_nest(work: KernelWork, planned: PlannedNest) -> KernelWork:
+def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription) -> KernelWork:
     plan, nest = planned.plan, planned.nest
-    scores, columns = plan.keys // 2, plan.tile[1 - plan.tall]
+    scores = plan.rows * plan.keys // plan.threads / device.instruction_lanes
+    exponentials = [x for x, _ in nest.edges if x.op.opcode == "exponential"]
+    # A total takes an instruction a term, and a GPU's exponential here is nearly as cheap.
+    each = len(nest.totals) + sum(1 if device.is_gpu else _flops(x) for x in exponentials)
+    each -= sum(_flops(x) for x in exponentials if x not in nest.weights)
+    flops = work.flops + plan.steps * (scores * each + STEP_OVERHEAD / device.instruction_lanes)
+    if not isinstance(planned, StagedNest):
+        depths = sum(planned.term_steps(x)[0].range.size for x in (*nest.inner, nest.outer) if x)
+        return replace(work, flops=flops + plan.steps * scores * depths, l2_bytes=work.l2_bytes / 2)
     slabs = [s.slab for group in (*planned.key_sides.values(), planned.values) for s in group]
     products = plan.steps * plan.rows * sum(slab.lines for slab in slabs) * PANEL
-    is_computed = any(not s.source and not s.boxes for s in planned.streamed)
-    exponentials = sum(x.op.opcode == "exponential" for x, _ in nest.edges)
-    # The totals take an instruction a term. An exponential here takes two, not its usual cost.
-    each = (
-        len(nest.totals)
-        + exponentials
-        - sum(
-            _flops(x)
-            for x, _ in nest.edges
-            if x.op.opcode == "exponential" and x not in nest.weights
-        )
-    )
-    flops = work.flops + plan.steps * (scores * each + columns // 2 + STEP_OVERHEAD)
-    fma = 0 if plan.on_tensor_cores else products / plan.threads
+    waits = 0.5 / plan.ahead if all(s.source or s.boxes for s in planned.streamed) else 1
+    tiles = len(nest.inner) + len(planned.planes) // 2
+    share, exchanged = 1 / plan.cluster, (plan.cluster > 1) * plan.rows * (plan.columns + 32) * 4
     return replace(
         work,
-        registers=min(
-            255, 32 + scores * (len(nest.inner) + len(planned.planes) // 2) + columns // 2
-        ),
-        flops=flops + fma,
-        round_trips=work.round_trips + 2 + plan.steps * (1 if is_computed else 0.5 / plan.ahead),
-        barriers=3 * plan.steps,
-        l2_bytes=work.l2_bytes / 2,
-        shared_bytes=planned.shared_bytes + 4 * plan.steps,
-        tensor_products=products * plan.on_tensor_cores,
+        registers=min(255, 32 + int(scores) * tiles + plan.columns // 2),
+        flops=(flops + products / plan.threads * (not plan.on_tensor_cores)) * share,
+        round_trips=work.round_trips + 2 + plan.steps * waits * share,
+        barriers=int(3 * plan.steps * share),
+        l2_bytes=work.l2_bytes / 2 * share,
+        cache_lines=work.cache_lines * share,
+        shared_bytes=planned.shared_bytes + 4 * plan.steps + exchanged,
+        tensor_products=products * plan.on_tensor_cores * share,
     )
 
 

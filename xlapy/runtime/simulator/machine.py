@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, NoReturn
 
 import numpy as np
@@ -180,6 +181,14 @@ class Lockstep(Machine):
         block, thread = np.divmod(np.arange(self.ids.size), self.kernel.threads)
         partner = block // blocks * blocks + thread % blocks
         return np.broadcast_to(x.data, self.ids.shape)[partner * self.kernel.threads]
+
+    def reduce_cluster(self, combine: Any, x: Tile, blocks: int, threads: int, where: Tile) -> Any:
+        self._require_together(blocks * threads, "a part of the cluster never arrives")
+        self.syncthreads()
+        data, own = np.broadcast_to(x.data, (*x.shape, self.ids.size)), np.arange(self.ids.size)
+        first = own - own // threads % blocks * threads
+        every = (Tile(x.dtype, x.shape, data[..., first + n * threads]) for n in range(blocks))
+        return np.where(where.data, reduce(combine, every).data, np.nan)
 
     def any_in_block(self, x: Tile) -> Any:
         self.syncthreads()

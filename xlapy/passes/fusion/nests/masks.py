@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from xlapy.hlo import ops
 from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Instruction
-from xlapy.passes.fusion.nest import Nest, combiner_of, is_op
+from xlapy.passes.fusion.nests.analysis import Nest, combiner_of, is_op
 from xlapy.passes.fusion.reads import Read
 
 UNDERFLOW = 104.0  # In f32, the exponential of minus this is 0.

@@ -22,8 +22,8 @@ from xlapy.hlo import ops
 from xlapy.hlo.element_type import PRED
 from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.indexing import Expression, constant, simplify
-from xlapy.passes.fusion.masks import Masks, is_planar
-from xlapy.passes.fusion.nested_plan import PlannedNest
+from xlapy.passes.fusion.nests.masks import Masks, is_planar
+from xlapy.passes.fusion.nests.plan import PlannedNest
 from xlapy.passes.fusion.reads import Lane, Read
 
 SKIPPED, PARTIAL, WHOLE = range(3)
@@ -61,7 +61,8 @@ class TileBounds:
         is_keys = self.nest.has_keys(read)
 
         def spread(name: str, first: Expression, size: int) -> Expression:
-            return simplify(first + Lane(name, size // 32, 0) * 32 + plan.thread % 32)
+            warp = min(32, plan.threads)
+            return simplify(first + Lane(name, size // warp, 0) * warp + plan.thread % warp)
 
         row = constant(0) if is_keys else spread("tile_row", plan.first_row, plan.rows)
         key = spread("tile_key", plan.step * plan.keys, plan.keys) if is_keys else constant(0)

@@ -17,8 +17,9 @@ import networkx as nx
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
-from xlapy.passes.fusion.nest import is_op
-from xlapy.passes.fusion.nested_plan import FEWEST_KEYS, WIDEST, NestedPlan
+from xlapy.passes.fusion.nests.analysis import is_op
+from xlapy.passes.fusion.nests.plan import NestedPlan
+from xlapy.passes.fusion.nests.planner import FEWEST_KEYS, WIDEST
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
@@ -26,7 +27,7 @@ from xlapy.passes.fusion.region import NoPlanError, Region
 
 def propose_nests(computation: Computation, planner: Planner) -> dict[Instruction, Region]:
     """For each sum or product that should recompute its terms, the region that does."""
-    if not planner.uses_tensor_cores or "nests" in planner.options.disable:
+    if not planner.fuses_nests:
         return {}
     computation.renumber()
     graph: nx.Graph[Instruction] = nx.Graph()  # Joins what must be recomputed together.

@@ -71,7 +71,9 @@ def is_op(x: Instruction, *opcodes: str) -> bool:
 def passes_on(x: Instruction) -> bool:
     """Whether `x` only moves or rounds a float."""
     is_rounding = isinstance(x.op, ops.Convert) and x.operands[0].array.dtype.is_float
-    return isinstance(x.op, Rearrangement) or (is_rounding and x.array.dtype.is_float)
+    return isinstance(x.op, Rearrangement) or (
+        is_rounding and x.array.dtype.is_float and x.array.dtype.bits >= 16
+    )
 
 
 def _over_products(region: Region) -> set[Instruction]:
@@ -232,6 +234,12 @@ class Nest:
 
     def _is_unfinished(self, read: Read) -> bool:
         return any(x in self.totals for x in self.sources(read))
+
+    @cached_property
+    def inputs(self) -> list[Read]:
+        """What the code between and after the products reads from memory."""
+        every = (Read(*read[:2]) for own in self.edges.values() for read in own)
+        return [read for read in dict.fromkeys(every) if read.operand not in self.region.members]
 
     def operands(self, read: Read) -> list[Read]:
         return self.edges.get(read[:2], [])
