@@ -26,12 +26,18 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 import contenders
 import jax
 import numpy as np
+from attention import ATTENTION
 from operations import OPERATIONS
 from products import PRODUCTS
 from workloads import WORKLOADS, Size, Workload
 
-SUITES = {"workloads": WORKLOADS, "operations": OPERATIONS, "products": PRODUCTS}
-EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS
+SUITES = {
+    "workloads": WORKLOADS,
+    "operations": OPERATIONS,
+    "products": PRODUCTS,
+    "attention": ATTENTION,
+}
+EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION
 TORCH_MODES = "default", "reduce-overhead"
 SLOW_TO_COMPILE = "adam", "gpt2_decode", "gpt2_block_train", "lstm_scan", "heat_loop"
 

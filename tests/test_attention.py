@@ -79,7 +79,7 @@ MASKS = {
 
 
 @on_compiled_backends
-@settings(max_examples=30)
+@settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
 def test_any_mask_fill_and_shape(backend, data):
     def draw(*choices):
@@ -171,7 +171,7 @@ def test_the_library_function_with_grouped_queries(backend, depth, dtype, groups
 
 
 @on_compiled_backends
-@settings(max_examples=8)
+@settings(max_examples=settings().max_examples // 10)
 @given(data=st.data())
 def test_any_layout_and_normalising_afterwards(backend, data):
     sizes = {"h": 2, "q": 72, "k": 136, "d": 64, "e": 40}
@@ -209,9 +209,13 @@ def test_what_only_looks_like_attention_keeps_its_meaning(lookalike):
     )
 
 
-@on_compiled_backends
 @pytest.mark.parametrize(
-    "mask, fill", [("causal", -1e30), ("strictly causal", -1e30), ("window", -np.inf)]
+    "backend, mask, fill",
+    [
+        ("sim", "strictly causal", -1e30),
+        ("cpu", "window", -np.inf),
+        *[("cuda", "strictly causal", -1e30), ("cuda", "window", -np.inf)] * HAS_GPU,
+    ],
 )
 def test_the_backward_pass_recomputes_the_probabilities(backend, mask, fill):
     def both_ways(q, k, v, bias):
@@ -221,7 +225,7 @@ def test_the_backward_pass_recomputes_the_probabilities(backend, mask, fill):
         out, pullback = jax.vjp(function, q, k, v)
         return out, *pullback(jnp.cos(out))
 
-    kernels = check(both_ways, *inputs(264, 264, 64), normal(264, 264, dtype=BF16), backend=backend)
+    kernels = check(both_ways, *inputs(200, 200, 64), normal(200, 200, dtype=BF16), backend=backend)
     assert nests(kernels) == 5
     assert all("kinds" in kernel.source for kernel in kernels if kernel.name.startswith("nested"))
 

@@ -98,7 +98,8 @@ def test_a_long_reduction_is_split_and_still_takes_its_initial_value_once(backen
         return builder.make(op, x, builder.constant(x, 100))
 
     executable = check(module_of(total, x), x, backend=backend)
-    assert len(executable.kernels) == 2 or backend == "cpu"
+    is_in_clusters = "across_cluster" in executable.kernels[0].source
+    assert len(executable.kernels) == 2 - is_in_clusters or backend == "cpu"
 
 
 def test_a_chain_of_thousands_of_instructions_compiles():

@@ -183,6 +183,9 @@ class Program:
     constants: bytes = field(repr=False)
     temporary_bytes: int
     results: tuple[int, ...]  # The allocation of each array of the result.
+    # What a GPU keeps in pinned host memory: the end of the temporaries, and some results.
+    pinned_bytes: int = 0
+    pinned_results: frozenset[int] = frozenset()
 
     @property
     def allocations(self) -> int:

@@ -295,6 +295,10 @@ class LlvmMachine(Machine):
     def store(self, at: Address, value: Tile) -> None:
         for run in self.runs(at, exact=True):
             sources = {place: member for member, place in run.members}
+            if run.is_ragged and len(sources) < len(run.members):  # The mask says which lane wins.
+                for single in run.singles():
+                    self.store_run(at, single, self.element(value.data, single.members[0][0]))
+                continue
             self.store_run(at, run, self.shuffle(value.data, list(sources.values())))
 
     @contextmanager

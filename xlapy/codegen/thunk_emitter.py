@@ -27,6 +27,7 @@ from xlapy.passes.buffer_assignment import (
     Step,
     assign_buffers,
 )
+from xlapy.passes.dataflow import Dataflow
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.plans import Plan, UpdatePlan
 from xlapy.passes.fusion.region import Region
@@ -69,21 +70,28 @@ def emit_program(
     module: Module, signature: Signature, visible: Signature, planner: Planner
 ) -> Program:
     arguments, results, slices = allocate_arrays(module)
+    for buffer, value in zip(results, Dataflow(module.entry).outputs, strict=True):
+        buffer.is_pinned = value.is_pinned and buffer not in arguments
     shared, blob = Shared(planner.device), bytearray()
     steps = assign_buffers(module.entry, arguments, results, shared)
     for data, buffer in shared.constants.items():
         slices[buffer] = Slice(CONSTANTS, len(blob), len(data))
         blob += data.ljust(padded(len(data)), b"\0")
-    offsets, arena = place({b: life for b, life in lifetimes(steps).items() if b not in slices})
-    slices |= {
-        buffer: Slice(TEMPORARIES, offset, buffer.size) for buffer, offset in offsets.items()
-    }
+    lives, ends = {b: life for b, life in lifetimes(steps).items() if b not in slices}, [0]
+    for is_pinned in False, True:
+        offsets, size = place({b: life for b, life in lives.items() if b.is_pinned == is_pinned})
+        slices |= {
+            b: Slice(TEMPORARIES, ends[-1] + offset, b.size) for b, offset in offsets.items()
+        }
+        ends.append(ends[-1] + size)
     settled = {slices[b].allocation for b in arguments if b not in results} | {CONSTANTS}
     is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy)
     overlaps = not is_alone and "overlap" not in planner.options.disable
     thunk = _ThunkEmitter(module, planner, slices, settled if overlaps else None).sequence(steps)
+    places = tuple(slices[buffer].allocation for buffer in results)
+    pinned = frozenset(slices[buffer].allocation for buffer in results if buffer.is_pinned)
     return Program(
-        signature, visible, thunk, bytes(blob), arena, tuple(slices[b].allocation for b in results)
+        signature, visible, thunk, bytes(blob), ends[2], places, ends[2] - ends[1], pinned
     )
 
 

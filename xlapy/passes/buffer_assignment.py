@@ -21,6 +21,7 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import PRED
 from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.ops.transfer import Transfer
 from xlapy.hlo.packing import pack
 from xlapy.hlo.shape import Shape
 from xlapy.passes.dataflow import Dataflow, Value
@@ -38,6 +39,7 @@ class Buffer:
     size: int
     constant: bytes | None = None
     moved_to: Buffer | None = None
+    is_pinned: bool = False  # Whether it is in host memory.
 
     @property
     def home(self) -> Buffer:
@@ -169,7 +171,7 @@ class _Assigner:
         return self.accesses(x).may_overwrite(new.leaf, readers)
 
     def _fresh(self, value: Value, time: int, *, is_copy: bool = False) -> Buffer:
-        buffer = self.buffers[value] = Buffer(value.shape.nbytes)
+        buffer = self.buffers[value] = Buffer(value.shape.nbytes, is_pinned=value.is_pinned)
         self.births[buffer] = time, None if is_copy else value
         self.writable.add(buffer)
         return buffer
@@ -209,6 +211,8 @@ class _Assigner:
                 pairs = zip(branches, arguments, strict=True)
                 lowered = [assign_buffers(branch, a, results, self.shared) for branch, a in pairs]
                 self.steps.append(Branch(operands[0], lowered))
+            case Transfer():
+                self._copy(x.array, operands[0], results[0])
             case ops.Sort():
                 scratch = list(map(Buffer, scratch_sizes(x, self.shared.device)))
                 self.steps.append(Launch(x, operands, results, scratch))
@@ -217,6 +221,8 @@ class _Assigner:
 
     def _can_move(self, buffer: Buffer, target: Buffer) -> bool:
         (birth, first), death = self.births[buffer], self.deaths.get(target, -1)
+        if buffer.is_pinned != target.is_pinned:
+            return False
         return death < birth or (
             death == birth and first is not None and self._may_overwrite(first, target)
         )

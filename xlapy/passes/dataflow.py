@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.ops.transfer import Transfer
 from xlapy.hlo.shape import Shape, leaf_range, leaves
 
 
@@ -23,6 +24,11 @@ class Value(NamedTuple):
     leaf: int
     shape: Shape
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it is made in host memory. What updates it in place stays there."""
+        return isinstance(self.instruction.op, Transfer) and self.instruction.op.is_to_host
+
 
 class Dataflow:
     def __init__(self, computation: Computation) -> None:
@@ -31,7 +37,7 @@ class Dataflow:
         self.steps: list[Instruction] = []  # The instructions that do work, in post order.
         for x in computation.post_order([*computation.parameters, computation.root]):
             self.values[x] = self._values(x)
-            if isinstance(x.op, ops.Fusion | ops.Sort | ops.While | ops.Conditional):
+            if isinstance(x.op, ops.Fusion | Transfer | ops.Sort | ops.While | ops.Conditional):
                 self.steps.append(x)
 
     def _values(self, x: Instruction) -> list[Value]:

@@ -85,9 +85,8 @@ class Autotuner:
             p for reference, rivals in trials.values() for p in (reference, *rivals.values())
         ]
         programs += [self._flusher] if programs else []
-        binaries = build_kernels(
-            (k for p in programs for k in self.backend.prepare(p)), self.backend
-        )
+        kernels = (kernel for program in programs for kernel in self.backend.prepare(program))
+        binaries = build_kernels(kernels, self.backend, is_last=False)
         for key in tqdm(trials, "autotuning", leave=False, delay=2, disable=None):
             answers[key] = self._fastest(asked[key].piece, *trials[key], binaries)
             cache.store(key, answers[key])

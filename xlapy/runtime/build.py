@@ -1,6 +1,7 @@
 """Builds the kernels of a program: each distinct one once, from the cache or in parallel."""
 
 import multiprocessing
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor
@@ -22,7 +23,10 @@ IDLE_SECONDS = 5
 _one_build_at_a_time = threading.Lock()
 
 
-def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, bytes]:
+def build_kernels(
+    kernels: Iterable[Kernel], backend: Backend, *, is_last: bool = True
+) -> dict[Kernel, bytes]:
+    """Unless this is the last build of a compilation, its workers stay a moment for the next."""
     target = backend.target()
     keys = {
         k: cache.key("kernel", backend.name, target, k.source, k.threads, k.resident)
@@ -30,7 +34,7 @@ def build_kernels(kernels: Iterable[Kernel], backend: Backend) -> dict[Kernel, b
     }
     binaries = {kernel: cache.load(key) for kernel, key in keys.items()}
     missing = sorted((k for k in keys if binaries[k] is None), key=_effort, reverse=True)
-    built = _build(missing, backend, target)
+    built = _build(missing, backend, target, is_last)
     shown = tqdm(built, "building kernels", len(missing), leave=False, delay=2, disable=None)
     for kernel, binary in zip(missing, shown, strict=True):
         cache.store(keys[kernel], binary)
@@ -43,7 +47,7 @@ def _effort(kernel: Kernel) -> int:
     return kernel.source.count("\n") + LINES_PER_PRODUCT * kernel.source.count("_product(")
 
 
-def _build(kernels: list[Kernel], backend: Backend, target: str) -> Iterator[bytes]:
+def _build(kernels: list[Kernel], backend: Backend, target: str, is_last: bool) -> Iterator[bytes]:
     build, lines = partial(backend.build, target=target), sum(map(_effort, kernels))
     workers = min(loky.cpu_count(), len(kernels), 4 * lines // LINES_PER_WORKER)
     saved = lines * (1 - 1 / max(workers, 1))
@@ -51,14 +55,13 @@ def _build(kernels: list[Kernel], backend: Backend, target: str) -> Iterator[byt
     if saved < LINES_PER_WORKER or multiprocessing.current_process().daemon:
         yield from map(build, kernels)
         return
-    # loky's workers do not import `__main__`, so a script needs no guard. They stay for a moment,
-    # since the autotuner builds in several rounds.
+    # loky's workers do not import `__main__`, so a script needs no guard.
     with _one_build_at_a_time:
         pool = loky.get_reusable_executor(workers, timeout=IDLE_SECONDS)
         try:
             yield from pool.map(build, kernels)
-        except BaseException as error:
-            pool.shutdown(kill_workers=True)
-            if isinstance(error, BrokenExecutor):
-                raise DeviceError("a process that was building kernels died") from error
-            raise
+        except BrokenExecutor as error:
+            raise DeviceError("a process that was building kernels died") from error
+        finally:
+            if is_last or sys.exception():
+                pool.shutdown(kill_workers=True)

@@ -270,7 +270,7 @@ class NestedSchedule(ABC):
         scale = self.code.let(scope, "scale", text)
         scope.add(f"{self.shift} = {raised}")
         for x, total in self.nest.totals.items():
-            if total.path and total.path[-1][0] in self.nest.weights:
+            if any(y in self.nest.weights for y, _ in total.path):
                 self._update(x, scope, lambda old: f"{old} * {scale}")
 
     def _with_factors(self, x: Instruction, name: str) -> str:

@@ -13,7 +13,8 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import compare, make, select
 from xlapy.hlo.element_type import S32
 from xlapy.hlo.graph import Instruction, Module
-from xlapy.hlo.shape import leaves
+from xlapy.hlo.ops.transfer import TO_DEVICE, TO_HOST, Transfer
+from xlapy.hlo.shape import Shape, leaves
 from xlapy.passes.expanders import linear_algebra
 from xlapy.passes.sparse_dot import densified
 
@@ -28,15 +29,41 @@ def _setting(config: str, name: str) -> str:
 
 
 def _unchanged(x: Instruction, config: str) -> Instruction:
-    """Sharding means nothing on one device, and all of a backend's memory is of one kind."""
+    """Sharding means nothing on one device."""
     return x.operands[0] if x.shape == x.operands[0].shape else make(ops.Tuple(), *x.operands)
+
+
+def _is_pinned(x: Instruction) -> bool:
+    attributes = x.annotations.get("frontend_attributes", "")
+    return '"pinned_host"' in attributes or getattr(x.op, "target", "") == TO_HOST
+
+
+def _transferred(y: Instruction, target: str) -> Instruction:
+    # Other arrays are replaced by parts of themselves later on, and stay on the device.
+    shape = y.shape
+    if (
+        not isinstance(shape, Shape)
+        or not shape.size
+        or shape.dynamic
+        or shape.dtype.kind == "complex"
+    ):
+        return y
+    return make(Transfer(Shape(shape.dtype, shape.dims), target), y)
+
+
+def _place(x: Instruction, config: str) -> Instruction:
+    """What has just been computed is on the device already."""
+    if _is_pinned(x):
+        return _transferred(x.operands[0], TO_HOST)
+    (y,) = x.operands
+    return y if isinstance(y.op, ops.Pointwise | ops.Contraction) else _transferred(y, TO_DEVICE)
 
 
 def _allocate(x: Instruction, config: str) -> Instruction:
     """Any contents will do, and zeros fuse into whatever fills them."""
-    return builder.unflatten(
-        x.parent, x.shape, (builder.full(x, shape, 0) for shape in leaves(x.shape))
-    )
+    arrays = (builder.full(x, shape, 0) for shape in leaves(x.shape))
+    placed = (_transferred(y, TO_HOST) if _is_pinned(x) else y for y in arrays)
+    return builder.unflatten(x.parent, x.shape, placed)
 
 
 def _top_k(x: Instruction, config: str) -> Instruction:
@@ -79,7 +106,7 @@ def _permutation(x: Instruction, config: str) -> Instruction:
 
 TARGETS: dict[str, Expansion] = {
     r"Sharding|SPMD(FullToShard|ShardToFull)Shape|xla\.sdy\.\w+|LayoutConstraint": _unchanged,
-    r"annotate_device_placement|MoveToHost|MoveToDevice": _unchanged,
+    r"annotate_device_placement|MoveToHost|MoveToDevice": _place,
     r"AllocateBuffer": _allocate,
     r"TopK": _top_k,
     r"xlapy\.densify": lambda x, _: densified(*x.operands),
@@ -110,7 +137,7 @@ def refuse_unsupported(module: Module) -> None:
 
 
 def expand_custom_call(x: Instruction) -> Instruction | None:
-    if not isinstance(x.op, ops.CustomCall) or (expansion := _expansion(x.op)) is None:
+    if type(x.op) is not ops.CustomCall or (expansion := _expansion(x.op)) is None:
         return None
     try:
         expanded = expansion(x, x.op.config)

@@ -45,6 +45,7 @@ SECTOR_BYTES = 32
 LINE_BYTES = 128
 SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
 CLUSTER_BARRIERS = 3  # What one is worth in those of a block.
+UNMASKED_SHARE = 0.7  # A guess at the tiles that a mask leaves.
 STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
@@ -261,7 +262,7 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
     exponentials = [x for x, _ in nest.edges if x.op.opcode == "exponential"]
     # A total takes an instruction a term, and a GPU's exponential here is nearly as cheap.
     each = len(nest.totals) + sum(1 if device.is_gpu else _flops(x) for x in exponentials)
-    each -= sum(_flops(x) for x in exponentials if x not in nest.weights)
+    each -= sum(_flops(x) for x in exponentials)
     flops = work.flops + plan.steps * (scores * each + STEP_OVERHEAD / device.instruction_lanes)
     if not isinstance(planned, StagedNest):
         depths = sum(planned.term_steps(x)[0].range.size for x in (*nest.inner, nest.outer) if x)
@@ -270,7 +271,8 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
     products = plan.steps * plan.rows * sum(slab.lines for slab in slabs) * PANEL
     waits = 0.5 / plan.ahead if all(s.source or s.boxes for s in planned.streamed) else 1
     tiles = len(nest.inner) + len(planned.planes) // 2
-    share, exchanged = 1 / plan.cluster, (plan.cluster > 1) * plan.rows * (plan.columns + 32) * 4
+    share = (UNMASKED_SHARE if planned.masks else 1) / plan.cluster
+    exchanged = (plan.cluster > 1) * plan.rows * (plan.columns + 32) * 4
     return replace(
         work,
         registers=min(255, 32 + int(scores) * tiles + plan.columns // 2),

@@ -34,6 +34,7 @@ from xlapy.program import (
 )
 from xlapy.runtime.array import Block
 from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
+from xlapy.runtime.cuda.pinned import PinnedBlock
 from xlapy.runtime.dependencies import Dependencies
 from xlapy.runtime.executable import Runner
 
@@ -93,14 +94,17 @@ def _encode(form: TensorMap) -> Any:
 
 class CudaRunner(Runner):
     memory = CudaBlock
+    pinned_memory = PinnedBlock
 
     def __init__(self, program: Program, cubins: Mapping[Kernel, bytes]) -> None:
         self.gpu = gpu().activate()
         self.context, self.stream = self.gpu.context, self.gpu.stream
         self.owned = (
             CudaBlock.holding(np.frombuffer(program.constants, np.uint8)),
-            CudaBlock(program.temporary_bytes),
+            CudaBlock(program.temporary_bytes - program.pinned_bytes),
         )
+        self.device_bytes = program.temporary_bytes - program.pinned_bytes
+        self.pinned_block = PinnedBlock(program.pinned_bytes) if program.pinned_bytes else None
         self.cleanups: list[tuple[Any, Any]] = []
         weakref.finalize(self, _release, self.gpu, self.cleanups).atexit = False
         self.functions = {kernel: self._load(cubin) for kernel, cubin in cubins.items()}
@@ -147,6 +151,8 @@ class CudaRunner(Runner):
         for position, buffer in enumerate(buffers):
             if buffer.allocation >= FIRST_ARGUMENT:
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
+            elif self.pinned_block and buffer.allocation and buffer.offset >= self.device_bytes:
+                node.point(position, self.pinned_block.address + buffer.offset - self.device_bytes)
             else:
                 node.point(position, self.owned[buffer.allocation].address + buffer.offset)
         is_early = kernel.starts_early and len(after) == 1 and after is not self.after

@@ -117,8 +117,8 @@ class Nest:
         self.maximum: Instruction | None = None
         self.weights: dict[Instruction, Read] = {}  # Each `exp` of the running maximum's scores.
         self.deferred: dict[Instruction, int] = {}  # Which operand is a factor that can wait.
-        for total in self.totals.values():
-            self._follow(total)
+        for x, total in self.totals.items():
+            self._follow(x, total)
 
     @property
     def outer(self) -> Instruction | None:
@@ -252,29 +252,35 @@ class Nest:
             (read,) = self.operands(read)
         return read, passed
 
-    def _follow(self, total: Total) -> None:
-        """Goes down a term for as long as it is linear in what is unfinished."""
-        read = total.term
-        while self._is_unfinished(read):
-            x, operands = read.operand, self.operands(read)
-            total.path.append(read[:2])
-            unfinished = [n for n, y in enumerate(operands) if self._is_unfinished(y)]
-            factors = [n for n in unfinished if not self.has_keys(operands[n])]
-            if is_op(x, "exponential") and self._is_weight(read):
-                break
-            if passes_on(x) or is_op(x, "negate"):
-                read = operands[0]
-            elif factors[-1:] == [1] and is_op(x, "multiply", "divide"):
-                self.deferred[x], read = 1, operands[0]
-            elif factors and is_op(x, "multiply"):
-                self.deferred[x], read = 0, operands[1]
-            elif len(unfinished) == 1 and _is_linear(x, unfinished[0]):
-                read = operands[unfinished[0]]
-            else:
-                raise NoPlanError(f"{x.name} needs a total that the sweep has yet to finish")
-        owner = next(x for x, own in self.totals.items() if own is total)
-        if total.path and owner is not self.outer and combiner_of(owner) != "add":
+    def _follow(self, owner: Instruction, total: Total) -> None:
+        """Goes down a term, which must be a product of one weight at most and of row factors."""
+        pending = [total.term]
+        while pending:
+            if self._is_unfinished(read := pending.pop()):
+                total.path.append(read[:2])
+                if not is_op(read.operand, "exponential") or not self._is_weight(read):
+                    pending += self._linear_operands(read)
+        is_sum = owner is self.outer or combiner_of(owner) == "add"
+        if sum(x in self.weights for x, _ in total.path) > 1 or (total.path and not is_sum):
             raise NoPlanError(f"{owner.name} needs a total that the sweep has yet to finish")
+
+    def _linear_operands(self, read: Read) -> list[Read]:
+        x, operands = read.operand, self.operands(read)
+        unfinished = [n for n, y in enumerate(operands) if self._is_unfinished(y)]
+        factors = [n for n in unfinished if not self.has_keys(operands[n])]
+        if factors and (is_op(x, "multiply") or (is_op(x, "divide") and 1 in factors)):
+            self.deferred[x] = factors[-1]
+            return [operands[1 - factors[-1]]]
+        is_kept = isinstance(x.op, ops.Select) and unfinished in ([1], [2])
+        if is_kept and constant_value(x.operands[3 - unfinished[0]]) == 0:
+            return operands
+        if (
+            passes_on(x)
+            or is_op(x, "negate", "multiply")
+            or (is_op(x, "divide") and unfinished == [0])
+        ):
+            return operands
+        raise NoPlanError(f"{x.name} needs a total that the sweep has yet to finish")
 
     def _is_weight(self, read: Read) -> bool:
         """Whether this is `exp(scores - max(scores))`, which it then records."""
@@ -298,9 +304,3 @@ class Nest:
 
 def combiner_of(x: Instruction) -> str | None:
     return simple_combiner(x.op.computations[0])
-
-
-def _is_linear(x: Instruction, operand: int) -> bool:
-    if isinstance(x.op, ops.Select):
-        return operand > 0 and bool(constant_value(x.operands[3 - operand]) == 0)
-    return is_op(x, "multiply") or (is_op(x, "divide") and operand == 0)

@@ -17,6 +17,7 @@ from xlapy.passes.fusion.region import NoPlanError
 from xlapy.passes.fusion.slabs import (
     PANEL,
     WARPGROUP,
+    depth_of,
 )
 
 FEWEST_KEYS = 16
@@ -60,7 +61,7 @@ def nested_plans(nest: Nest, device: DeviceDescription, *, tf32: bool) -> list[N
     if not device.is_gpu:  # The scores fill half the registers.
         high = device.vector_registers // 8 * device.instruction_lanes
         return [plan(min(high, max(power_of_two(rows), device.instruction_lanes)), 4, columns)]
-    wide = max(32, power_of_two(columns)) if nest.outer else 1
+    wide = max(depth_of(dtype), power_of_two(columns)) if nest.outer else 1
     fitting = (
         t for t in TILES if t[0] < 2 * max(rows, PANEL) and t[1] < 2 * max(math.prod(swept), PANEL)
     )

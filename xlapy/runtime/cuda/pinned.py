@@ -1,0 +1,20 @@
+"""Host memory that the GPU can address, for arrays that a program offloads."""
+
+from typing import Any
+
+from xlapy.program import ALIGNMENT
+from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
+
+
+class PinnedBlock(CudaBlock):
+    __slots__ = ()
+
+    def __init__(self, size: int) -> None:
+        self.address, self.gpu = 0, gpu().activate()
+        self.address = int(check(cu.cuMemHostAlloc(size + ALIGNMENT, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+
+    def __del__(self, cu: Any = cu) -> None:
+        if self.address:
+            cu.cuCtxSetCurrent(self.gpu.context)
+            cu.cuCtxSynchronize()  # This memory is not freed in the order of a stream.
+            cu.cuMemFreeHost(self.address)
