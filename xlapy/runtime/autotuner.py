@@ -50,7 +50,7 @@ SECONDS_TO_BUILD = 8.0  # A question's candidates, on one core.
 MOST_BYTES = 4 << 30  # Of any array of a piece, since the reference stores them all.
 RED_ZONE, RED = 1 << 16, 0xFF  # As a float the pattern is NaN, so reading it shows too.
 FLUSHED_ROW = 4096
-TF32_ROUNDING = 2.0**-9
+TF32_ROUNDING = 2.0**-7  # Tensor cores truncate both operands, and in a nest twice.
 
 
 class RejectedCandidateWarning(RuntimeWarning):

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from xlapy.codegen.cuda.machine import FLOAT, SHARED_MEMORY, CudaMachine, registers
@@ -87,6 +89,7 @@ class TensorCoreMachine(CudaMachine):
         return [self.builder.extract_value(updated, number) for number in range(count)]
 
     def copy_async(self, to: Address, source: Address) -> None:
+        source = replace(source, lanes=np.broadcast_to(source.lanes, to.shape))
         sources = {m: run for run in self.runs(source, exact=True) for m, _ in run.members}
         for run in self.runs(to, exact=True):
             origin = sources[run.members[0][0]]

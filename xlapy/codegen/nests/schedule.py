@@ -145,6 +145,9 @@ class NestedSchedule(ABC):
     def _step_in(self, scores: dict[Instruction, str]) -> None:
         """Takes some instructions out of the elemental emitter's hands, for the sweep."""
         nest, masks, overrides = self.nest, self.planned.masks, self.emitter.overrides
+        if masks:
+            test = f"uniform(load({self.kinds}, {self.tile})) <= {PARTIAL}"
+            self.is_partial = self.code.let(self.body, "is_partial", test)
         for x, name in scores.items():
             overrides[x] = partial(self._score, name)
         overrides |= {x: self._exponential for x, _ in nest.edges if is_op(x, "exponential")}
@@ -187,7 +190,7 @@ class NestedSchedule(ABC):
         """Only a tile that is partly masked needs its select. That takes in any pending `gain`."""
         assert self.planned.masks is not None
         (condition, *choices), keeps = reads(x, index).operands, self.planned.masks.selects[x][1]
-        with self._if(f"uniform(load({self.kinds}, {self.tile})) <= {PARTIAL}") as body:
+        with self._if(self.is_partial) as body:
             keep, fill = "~" * (not keeps) + self._value(condition), self._value(choices[keeps])
             body.add(f"{name} = select({keep}, {name}{f' * {gain}' * bool(gain)}, {fill})")
             body.lines += [f"{gain} = f32(1)"] * bool(gain)

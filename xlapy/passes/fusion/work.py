@@ -269,6 +269,7 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
         return replace(work, flops=flops + plan.steps * scores * depths, l2_bytes=work.l2_bytes / 2)
     slabs = [s.slab for group in (*planned.key_sides.values(), planned.values) for s in group]
     products = plan.steps * plan.rows * sum(slab.lines for slab in slabs) * PANEL
+    fmas = 0 if plan.on_tensor_cores else products / plan.threads * slabs[0].depth / PANEL
     waits = 0.5 / plan.ahead if all(s.source or s.boxes for s in planned.streamed) else 1
     tiles = len(nest.inner) + len(planned.planes) // 2
     share = (UNMASKED_SHARE if planned.masks else 1) / plan.cluster
@@ -276,7 +277,7 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
     return replace(
         work,
         registers=min(255, 32 + int(scores) * tiles + plan.columns // 2),
-        flops=(flops + products / plan.threads * (not plan.on_tensor_cores)) * share,
+        flops=(flops + fmas) * share,
         round_trips=work.round_trips + 2 + plan.steps * waits * share,
         barriers=int(3 * plan.steps * share),
         l2_bytes=work.l2_bytes / 2 * share,

@@ -24,6 +24,8 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 
+ELEMENTWISE_MARGIN = 1.5  # For what lies between the sweeps, which is not priced here.
+
 
 def propose_nests(computation: Computation, planner: Planner) -> dict[Instruction, Region]:
     """For each sum or product that should recompute its terms, the region that does."""
@@ -96,7 +98,8 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
         apart = sum(planner.plan(Region.of([x], [x])).seconds for x in stored)
     except NoPlanError:
         return {}
-    # The reductions will share the sweep of a product, and everything elementwise counts as free.
+    # The reductions will share the sweep of a product.
     together = sum(e.seconds for x, e in zip(heroes, estimates, strict=True) if is_op(x, "dot"))
     are_nests = all(isinstance(estimate.plan, NestedPlan) for estimate in estimates)
-    return regions if are_nests and together < apart else {}
+    is_huge = some.array.size * 4 > 16 * max(planner.device.l2_size, 16 << 20)
+    return regions if are_nests and (together < ELEMENTWISE_MARGIN * apart or is_huge) else {}
