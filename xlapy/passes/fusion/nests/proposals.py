@@ -24,7 +24,7 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 
-ELEMENTWISE_MARGIN = 1.5  # For what lies between the sweeps, which is not priced here.
+SOFTMAX_MARGIN = 4  # For its elementwise passes, which are not priced here, and for its memory.
 
 
 def propose_nests(computation: Computation, planner: Planner) -> dict[Instruction, Region]:
@@ -101,5 +101,6 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
     # The reductions will share the sweep of a product.
     together = sum(e.seconds for x, e in zip(heroes, estimates, strict=True) if is_op(x, "dot"))
     are_nests = all(isinstance(estimate.plan, NestedPlan) for estimate in estimates)
+    margin = SOFTMAX_MARGIN if any(is_op(x, "exponential") for x in group) else 1
     is_huge = some.array.size * 4 > 16 * max(planner.device.l2_size, 16 << 20)
-    return regions if are_nests and (together < ELEMENTWISE_MARGIN * apart or is_huge) else {}
+    return regions if are_nests and (together < margin * apart or is_huge) else {}
