@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from programs import programs
 from support import ROOT, check, lowered, whole
 
 import xlapy
 from xlapy.device import A100, H100
 from xlapy.program import SET_BRANCH, SET_LOOP_CONDITION
 from xlapy.runtime.backends import Cpu, Cuda
+from xlapy.testing.programs import programs
 
 sys.path.append(str(ROOT / "benchmarks"))
 from operations import OPERATIONS

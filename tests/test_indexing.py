@@ -16,53 +16,14 @@ from xlapy.indexing import (
     Constraint,
     IndexingMap,
     Interval,
-    Variable,
     simplify,
     simplify_constraint,
 )
 from xlapy.indexing.expression import Division, add_terms
 from xlapy.indexing.simplifier import RULES
-
-intervals = st.builds(
-    lambda lower, size: Interval(lower, lower + size), st.integers(-12, 12), st.integers(0, 24)
-)
-divisors = st.sampled_from([2, 3, 4, 6, 8, 12, 1, 48])
-
-
-def expressions(variables):
-    def compound(parts):
-        term = st.tuples(parts, st.sampled_from([1, 1, 2, 3, 4, 8, 12, -1, -2, -4]))
-        return st.one_of(
-            st.builds(add_terms, st.lists(term, min_size=1, max_size=3), st.integers(-9, 9)),
-            st.builds(lambda x, m: x // m, parts, divisors),
-            st.builds(lambda x, m: x % m, parts, divisors),
-            st.builds(
-                lambda x, m, k: x // m * m * k + x % m, parts, divisors, st.sampled_from([1, 2])
-            ),
-            st.builds(lambda x, m, n: x // m % n * m + x % m, parts, divisors, divisors),
-            st.builds(lambda x, m, y, n: (x // m + y) // n, parts, divisors, parts, divisors),
-            st.builds(lambda x, m, n, y: (x % (m * n) + y) % m, parts, divisors, divisors, parts),
-            st.builds(lambda x, m, n: x % (m * n) // m, parts, divisors, divisors),
-            st.builds(lambda x, m: x - x // m * m, parts, divisors),
-        )
-
-    return st.recursive(st.sampled_from(variables), compound, max_leaves=5)
-
-
-@st.composite
-def maps(draw, dimensions=2, results=2):
-    ds = tuple(Variable(f"d{n}", draw(intervals)) for n in range(dimensions))
-    ss = tuple(Variable(f"s{n}", draw(intervals)) for n in range(draw(st.integers(0, 1))))
-    parts = expressions(ds + ss)
-    stride = st.builds(
-        lambda v, k, r: Constraint(v % k, Interval(r % k, r % k)),
-        st.sampled_from(ds + ss),
-        divisors,
-        divisors,
-    )
-    constraints = draw(st.lists(st.builds(Constraint, parts, intervals) | stride, max_size=2))
-    return IndexingMap(ds, tuple(draw(parts) for _ in range(results)), ss, (), tuple(constraints))
-
+from xlapy.testing.checks import points_of as table
+from xlapy.testing.strategies import indexing_maps as maps
+from xlapy.testing.strategies import intervals
 
 any_expression = maps(results=1).map(lambda m: m.results[0])
 
@@ -77,20 +38,6 @@ def grid(variables):
 def holds(constraint, point):
     value = constraint.expression.evaluate(point)
     return (constraint.bounds.lower <= value) & (value <= constraint.bounds.upper)
-
-
-def table(m, keep=None):
-    """Every feasible point, or its first `keep` coordinates, with the results there."""
-    if m.is_known_empty:
-        return set()
-    point = grid(m.variables)
-    feasible = np.ones([v.range.size for v in m.variables], bool)
-    for constraint in m.constraints:
-        feasible &= holds(constraint, point)
-    columns = [*list(point.values())[:keep], *(r.evaluate(point) for r in m.results)]
-    return set(
-        zip(*(np.broadcast_to(c, feasible.shape)[feasible].tolist() for c in columns), strict=True)
-    )
 
 
 def assert_equal_everywhere(a, b):

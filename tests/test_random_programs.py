@@ -6,7 +6,6 @@ import networkx as nx
 import pytest
 from hypothesis import assume, given, note
 from hypothesis import strategies as st
-from programs import FAMILIES, FLAT, programs
 from support import assert_same, check, on_compiled_backends, prefer_dots, run, run_on_xla
 
 import xlapy
@@ -20,6 +19,7 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.pipeline import Pipeline
 from xlapy.program import SequentialThunk
 from xlapy.runtime.dependencies import Dependencies
+from xlapy.testing.programs import FAMILIES, FLAT, programs
 
 
 @on_compiled_backends

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from xlapy import trace
 from xlapy.codegen.thunk_emitter import allocate_arrays, emit_program
 from xlapy.device import DeviceDescription
 from xlapy.hlo.graph import Module
@@ -26,13 +27,14 @@ class Lowering:
         self.pipeline = Pipeline(self.planner)
         is_steered = options.holds_code or options.device or options.fusion_fuel is not None
         self.is_tuned = device.is_attached and options.autotune_seconds > 0 and not is_steered
-        expand_meaningless_ops(module)
+        expand_meaningless_ops(module, options.custom_calls)
         self.module, self.signature, self.visible = module, *lower_signature(module, options)
 
     def _optimise(self, tuning_seconds: float) -> tuple[Module, list[Decision]]:
         if self.is_tuned:
             self.pipeline.tuner = Autotuner(get_backend("cuda"), self.planner, tuning_seconds)
-        return self.pipeline.run(self.module), self.pipeline.decisions
+        with trace.span("run passes", "compile"):
+            return self.pipeline.run(self.module), self.pipeline.decisions
 
     @cached_property
     def optimised(self) -> tuple[Module, list[Decision]]:
@@ -41,7 +43,11 @@ class Lowering:
 
     def program(self) -> Program:
         self.optimised = self._optimise(self.planner.options.autotune_seconds)
-        return emit_program(self.optimised[0], self.signature, self.visible, self.planner)
+        return self.emit(self.optimised[0])
+
+    def emit(self, optimised: Module) -> Program:
+        with trace.span("emit kernels", "compile"):
+            return emit_program(optimised, self.signature, self.visible, self.planner)
 
     def interpret(self) -> tuple[Program, InterpreterRunner]:
         """The oracle runs the module as it is, save for ops that have no meaning of their own."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from xlapy.device import DeviceDescription
 from xlapy.errors import ArgumentError
+
+T = TypeVar("T")
+Pairs = Mapping[str, T] | tuple[tuple[str, T], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +35,29 @@ class Options:
     worklist: Callable[[Any], Iterable[Any]] | None = None
     # Stops fusion after this many steps, for bisecting.
     fusion_fuel: int | None = None
+    # For the name of a pass: a function `Module -> Module` to run after it.
+    passes: Pairs[Callable[[Any], Any]] = ()
+    # Functions `Instruction -> Instruction | None` that join the algebraic simplifier.
+    rules: Sequence[Callable[[Any], Any]] = ()
+    # For the target of a custom call: a function that builds it from its operands.
+    custom_calls: Pairs[Callable[..., Any]] = ()
+    # For the name of a kernel: the source to run in place of the generated one.
+    edits: Pairs[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.disable, str):
             raise ArgumentError(f"disable takes a sequence of names: ({self.disable!r},)")
         object.__setattr__(self, "disable", tuple(sorted(self.disable)))
+        try:
+            object.__setattr__(self, "rules", tuple(self.rules))
+            for name in "passes", "custom_calls", "edits":
+                object.__setattr__(self, name, tuple(dict(getattr(self, name)).items()))
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                "rules takes a list; passes, custom_calls and edits take dicts"
+            ) from None
 
     @property
     def holds_code(self) -> bool:
         """Whether a result depends on a caller's function, which no cache key can cover."""
-        return self.cost_model is not None or self.worklist is not None
+        return any((self.cost_model, self.worklist, self.passes, self.rules, self.custom_calls))

@@ -43,6 +43,9 @@ class Kernel:
     )
     starts_early: bool = False  # Whether it waits by itself for the kernels before it.
 
+    def _repr_markdown_(self) -> str:
+        return f"```python\n{self.source}```"
+
 
 def _steering_kernel(name: str, dtype: str) -> Kernel:
     source = f"""from xlapy.codegen.language import *
@@ -83,14 +86,19 @@ class KernelThunk:
     outputs: tuple[Slice, ...]
     fresh: tuple[Slice, ...]  # The outputs that hold nothing before it, and that it must fill.
     scalars: tuple[int, ...] = ()  # Arguments after the buffers.
+    instruction: str = ""  # The name of the fusion that it runs, if it runs one.
+
+    @property
+    def name(self) -> str:
+        return self.instruction or self.kernel.name
 
     @property
     def buffers(self) -> tuple[Slice, ...]:
         """One for each parameter of the kernel."""
         return self.inputs + self.outputs
 
-    def prepare(self) -> Iterator[Kernel]:
-        yield self.kernel
+    def launches(self) -> Iterator[KernelThunk]:
+        yield self
 
     def initialize(self, recorder: Recorder) -> None:
         recorder.launch(self)
@@ -107,9 +115,13 @@ class SequentialThunk:
     def has_control_flow(self) -> bool:
         return not all(isinstance(thunk, KernelThunk) for thunk in self.thunks)
 
-    def prepare(self) -> Iterator[Kernel]:
+    def launches(self) -> Iterator[KernelThunk]:
+        """Those in a loop or a branch count once."""
         for thunk in self.thunks:
-            yield from thunk.prepare()
+            yield from thunk.launches()
+
+    def prepare(self) -> Iterator[Kernel]:
+        return (thunk.kernel for thunk in self.launches())
 
     def initialize(self, recorder: Recorder) -> None:
         for thunk in self.thunks:
@@ -129,9 +141,9 @@ class WhileThunk:
     body: SequentialThunk
     trip_count: int | None = None  # Where it is known, a runner may skip tests that must hold.
 
-    def prepare(self) -> Iterator[Kernel]:
-        yield from self.condition.prepare()
-        yield from self.body.prepare()
+    def launches(self) -> Iterator[KernelThunk]:
+        yield from self.condition.launches()
+        yield from self.body.launches()
 
     def initialize(self, recorder: Recorder) -> None:
         recorder.loop(self)
@@ -150,9 +162,9 @@ class ConditionalThunk:
     index: Slice
     branches: tuple[SequentialThunk, ...]
 
-    def prepare(self) -> Iterator[Kernel]:
+    def launches(self) -> Iterator[KernelThunk]:
         for branch in self.branches:
-            yield from branch.prepare()
+            yield from branch.launches()
 
     def initialize(self, recorder: Recorder) -> None:
         recorder.branch(self)

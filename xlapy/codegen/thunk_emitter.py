@@ -7,11 +7,14 @@ XLA counterpart: ThunkEmitter.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.source import emit_kernel
+from xlapy.errors import ArgumentError
 from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import integer_type
 from xlapy.hlo.fingerprint import fingerprints
@@ -88,11 +91,24 @@ def emit_program(
     is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy)
     overlaps = not is_alone and "overlap" not in planner.options.disable
     thunk = _ThunkEmitter(module, planner, slices, settled if overlaps else None).sequence(steps)
+    if unknown := sorted(dict(planner.options.edits).keys() - {k.name for k in thunk.prepare()}):
+        names = ", ".join(dict.fromkeys(kernel.name for kernel in thunk.prepare()))
+        raise ArgumentError(f"cannot edit {unknown[0]!r}; the kernels are {names}")
     places = tuple(slices[buffer].allocation for buffer in results)
     pinned = frozenset(slices[buffer].allocation for buffer in results if buffer.is_pinned)
     return Program(
         signature, visible, thunk, bytes(blob), ends[2], places, ends[2] - ends[1], pinned
     )
+
+
+def _header(source: str, name: str) -> list[str]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError as error:
+        raise ArgumentError(f"the edit of {name}, line {error.lineno}: {error.msg}") from None
+    return [
+        ast.dump(x.args) for x in tree.body if isinstance(x, ast.FunctionDef) and x.name == name
+    ]
 
 
 class _ThunkEmitter:
@@ -130,9 +146,17 @@ class _ThunkEmitter:
                 fused = builder.build("copy", [words], lambda x: builder.apply("copy", x))
                 yield self.launch_own(fused, [source], [target])
             case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
-                yield self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
+                thunk = self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
+                yield replace(thunk, instruction=x.name, kernel=self.edited(thunk.kernel))
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
+
+    def edited(self, kernel: Kernel) -> Kernel:
+        if (source := dict(self.planner.options.edits).get(kernel.name)) is None:
+            return kernel
+        if _header(source, kernel.name) != _header(kernel.source, kernel.name):
+            raise ArgumentError(f"the edit of {kernel.name} must keep its name and its parameters")
+        return replace(kernel, source=source)
 
     def sort(
         self, x: Instruction, sources: list[Buffer], outputs: list[Buffer], scratch: list[Buffer]

@@ -32,6 +32,13 @@ _OWN_WORDS += " group half pair down along term key_group tile_key"
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(language), *_OWN_WORDS.split()])
 
 
+def identifier(hint: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:48]
+    if not re.fullmatch(r"[A-Za-z]\w*", stem) or re.fullmatch(r"(k|step)\d*", stem):
+        stem = f"v{stem}"
+    return stem + "s" * stem.endswith(("_row", "_lane"))  # Such names are those of lanes.
+
+
 class Names:
     """Turns any text into a fresh identifier. This is the only way that user text enters code."""
 
@@ -39,11 +46,7 @@ class Names:
         self.taken = dict.fromkeys(RESERVED, 0)
 
     def __call__(self, hint: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_")[:48]
-        if not re.fullmatch(r"[A-Za-z]\w*", stem) or re.fullmatch(r"(k|step)\d*", stem):
-            stem = f"v{stem}"
-        stem += "s" * stem.endswith(("_row", "_lane"))  # Such names are those of lanes.
-        name = stem
+        name = stem = identifier(hint)
         while name in self.taken:
             self.taken[stem] += 1
             name = f"{stem}_{self.taken[stem]}"

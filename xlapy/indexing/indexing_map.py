@@ -99,6 +99,9 @@ class IndexingMap:
         )
         return composed._absorb_constraints()._renumber()
 
+    def _repr_markdown_(self) -> str:
+        return f"```text\n{self}\n```"
+
     def simplify(self) -> IndexingMap:
         """A map with the same points and results, tighter bounds and fewer divisions."""
         current, previous = self, None

@@ -5,13 +5,15 @@ XLA counterpart: GpuCompiler::OptimizeHloModule.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from xlapy.errors import ArgumentError
+from xlapy import trace
+from xlapy.errors import ArgumentError, XlapyError
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction, Module
+from xlapy.hlo.printer import UniqueNames
 from xlapy.hlo.verifier import verify
 from xlapy.passes.algebraic_simplifier import RULES
 from xlapy.passes.autotuning import Tuner, no_tuner, plan_question, shortlist, split_question
@@ -65,14 +67,28 @@ def _in_kernels(run: Callable[[Computation], object]) -> Callable[[Module], obje
     return lambda module: [run(computation) for computation in kernel_computations(module)]
 
 
+def run_in_place(function: Callable[[Module], Module | None], module: Module, name: str) -> None:
+    """Runs a user's pass, which may change the module or return another, and checks its form."""
+    signature = [x.shape for x in (*module.entry.parameters, module.entry.root)]
+    result = function(module)
+    try:
+        if not isinstance(result, Module | None):
+            raise ArgumentError(f"it returns {type(result).__name__}, not a Module")
+        module.entry = (result or module).entry
+        verify(module)
+        if signature != [x.shape for x in (*module.entry.parameters, module.entry.root)]:
+            raise ArgumentError("it changes the parameters or the type of the result")
+    except XlapyError as error:
+        raise type(error)(f"the pass {name} is wrong: {error}") from None
+
+
 class Pipeline:
     def __init__(self, planner: Planner, tuner: Tuner = no_tuner, skip: Iterable[str] = ()) -> None:
         self.planner, self.tuner, self.disabled = planner, tuner, (*planner.options.disable, *skip)
         self.decisions: list[Decision] = []
+        rules = [rule.match for rule in RULES if rule.name not in self.disabled]
         self.simplifiers: dict[str, Callable[[Computation], bool]] = {
-            "algebraic_simplifier": partial(
-                rewrite, matches=[r.match for r in RULES if r.name not in self.disabled]
-            ),
+            "algebraic_simplifier": partial(rewrite, matches=[*rules, *planner.options.rules]),
             "constant_folding": fold_constants,
             "cse": eliminate_common_subexpressions,
         }
@@ -101,7 +117,7 @@ class Pipeline:
             ),
             *[Pass("pack_dots", _in_kernels(partial(self.rewrite_outside_nests, matches=pack)))]
             * (not planner.device.is_gpu),
-            Pass("simplify", _everywhere(self.simplify), optional=False),
+            Pass("simplify_again", _everywhere(self.simplify), optional=False),
             Pass(
                 "canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False
             ),
@@ -123,13 +139,42 @@ class Pipeline:
             raise ArgumentError(
                 f"cannot disable {unknown[0]!r}; the choices are {', '.join(known)}"
             )
+        self._add_own_passes(dict(planner.options.passes))
+
+    def _add_own_passes(self, passes: dict[str, Callable[[Module], Module | None]]) -> None:
+        for after, function in passes.items():
+            names = [step.name for step in self.passes]
+            places = names[
+                : names.index("canonicalize_control_flow")
+            ]  # Later ones only prepare kernels.
+            if after not in places:
+                raise ArgumentError(
+                    f"cannot add a pass after {after!r}; the choices are {', '.join(places)}"
+                )
+            name = getattr(function, "__name__", "own_pass")
+            step = Pass(name, partial(self._run_own, name, function), optional=False)
+            self.passes.insert(names.index(after) + 1, step)
+
+    def _run_own(
+        self, name: str, function: Callable[[Module], Module | None], module: Module
+    ) -> None:
+        """What it makes may hold any op, so that is brought down to the common ones again."""
+        run_in_place(function, module, name)
+        inline_calls(module)
+        expand(module)
+
+    def steps(self, module: Module) -> Iterator[str]:
+        """Changes a module pass by pass, and yields the name of each that has run."""
+        for step in self.passes:
+            if step.name not in self.disabled:
+                with trace.span(step.name, "pass"):
+                    step.run(module)
+                yield step.name
 
     def run(self, module: Module) -> Module:
         """The optimised module. The one that is given stays as it is."""
         module = module.copy()
-        for step in self.passes:
-            if step.name not in self.disabled:
-                step.run(module)
+        list(self.steps(module))
         verify(module)
         return module
 
@@ -186,3 +231,6 @@ class Pipeline:
             outline(computation, [(region, estimate.plan) for region, estimate in fusion.run()])
             self.decisions += fusion.decisions
             fuel = fusion.fuel
+        names = UniqueNames()  # Traces and reports tell launches apart by these.
+        for x in self._instructions(module):
+            x.name = names(x) if isinstance(x.op, ops.Fusion) else x.name

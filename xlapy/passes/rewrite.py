@@ -7,7 +7,8 @@ A rule looks at one instruction and returns an equal one, or `None`. Its name se
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from xlapy.hlo.graph import Computation, Instruction
 
@@ -29,6 +30,27 @@ def rule(table: list[Rule], example: str) -> Callable[[Match], Match]:
     return register
 
 
+@dataclass
+class Fuel:
+    """Lets only so many rules fire, and notes which did. That is how a bad one is bisected."""
+
+    limit: float
+    firings: list[str] = field(default_factory=list)
+
+
+fuel: ContextVar[Fuel | None] = ContextVar("fuel", default=None)
+
+
+def _fire(x: Instruction, matches: list[Match]) -> Instruction | None:
+    tank = fuel.get()
+    for match in () if tank and len(tank.firings) >= tank.limit else matches:
+        if (new := match(x)) is not None and new is not x:
+            if tank:
+                tank.firings.append(f"{getattr(match, '__name__', 'a rule')} on {x.where}")
+            return new
+    return None
+
+
 def rewrite(computation: Computation, matches: Iterable[Match]) -> bool:
     """One sweep, operands first. What a rule makes is looked at again before its users are."""
     matches, changed = list(matches), False
@@ -38,7 +60,7 @@ def rewrite(computation: Computation, matches: Iterable[Match]) -> bool:
         x = pending.pop()
         if x not in computation.graph:
             continue
-        new = next((y for match in matches if (y := match(x)) is not None), None)
+        new = _fire(x, matches)
         if new is not None:
             computation.replace(x, new)
             made = computation.post_order([new], skip=seen)

@@ -24,6 +24,7 @@ import ml_dtypes
 import numpy as np
 from tqdm.auto import tqdm
 
+from xlapy import trace
 from xlapy.codegen.thunk_emitter import emit_program
 from xlapy.hlo import builder
 from xlapy.hlo.element_type import U32
@@ -61,7 +62,9 @@ class Autotuner:
     def __init__(self, backend: Backend, planner: Planner, seconds: float) -> None:
         """With no `seconds` it measures nothing, and only repeats the cached answers."""
         self.backend, self.planner, self.seconds = backend, planner, seconds
-        plain = replace(planner.options, fusion_fuel=0, disable=("tensor_cores", "split_dots"))
+        plain = replace(
+            planner.options, edits=(), fusion_fuel=0, disable=("tensor_cores", "split_dots")
+        )
         self.plain_planner = Planner(planner.device, plain)
 
     def __call__(self, questions: Sequence[Question]) -> list[str | None]:
@@ -88,7 +91,8 @@ class Autotuner:
         kernels = (kernel for program in programs for kernel in self.backend.prepare(program))
         binaries = build_kernels(kernels, self.backend, is_last=False)
         for key in tqdm(trials, "autotuning", leave=False, delay=2, disable=None):
-            answers[key] = self._fastest(asked[key].piece, *trials[key], binaries)
+            with trace.span(f"tune {asked[key].topic} of {asked[key].piece.name}", "tune"):
+                answers[key] = self._fastest(asked[key].piece, *trials[key], binaries)
             cache.store(key, answers[key])
             if time.monotonic() - started > 2 * self.seconds:  # What is built is worth timing.
                 break

@@ -10,6 +10,7 @@ from functools import partial
 import loky
 from tqdm.auto import tqdm
 
+from xlapy import trace
 from xlapy.errors import DeviceError
 from xlapy.program import Kernel
 from xlapy.runtime import cache
@@ -36,9 +37,10 @@ def build_kernels(
     missing = sorted((k for k in keys if binaries[k] is None), key=_effort, reverse=True)
     built = _build(missing, backend, target, is_last)
     shown = tqdm(built, "building kernels", len(missing), leave=False, delay=2, disable=None)
-    for kernel, binary in zip(missing, shown, strict=True):
-        cache.store(keys[kernel], binary)
-        binaries[kernel] = binary
+    with trace.span(f"build {len(missing)} of {len(keys)} kernels", "compile"):
+        for kernel, binary in zip(missing, shown, strict=True):
+            cache.store(keys[kernel], binary)
+            binaries[kernel] = binary
     return binaries
 
 

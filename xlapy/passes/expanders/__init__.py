@@ -3,11 +3,17 @@
 XLA counterpart: the subclasses of OpExpanderPass.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from xlapy.hlo.graph import Module
+from xlapy.hlo.graph import Instruction, Module
+from xlapy.options import Pairs
 from xlapy.passes.expanders.complex_numbers import expand_complex_numbers
-from xlapy.passes.expanders.custom_calls import expand_custom_call, refuse_unsupported
+from xlapy.passes.expanders.custom_calls import (
+    expand_custom_call,
+    expand_own_call,
+    refuse_unsupported,
+)
 from xlapy.passes.expanders.fft import expand_fft
 from xlapy.passes.expanders.linear_algebra import expand_linear_algebra
 from xlapy.passes.expanders.random_bits import expand_random_bits
@@ -21,8 +27,12 @@ def _everywhere(module: Module, matches: Iterable[Match]) -> None:
         rewrite(computation, matches)
 
 
-def expand_meaningless_ops(module: Module) -> None:
+def expand_meaningless_ops(
+    module: Module, own_calls: Pairs[Callable[..., Instruction]] = ()
+) -> None:
     """Expands the ops that are defined only by their expansion, for the interpreter's sake too."""
+    if own_calls:
+        _everywhere(module, [partial(expand_own_call, targets=dict(own_calls))])
     refuse_unsupported(module)
     _everywhere(module, [expand_custom_call, expand_random_bits])
 

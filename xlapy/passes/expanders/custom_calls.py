@@ -6,7 +6,7 @@ XLA counterpart: ShardingRemover, and the handlers that jaxlib registers for LAP
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from xlapy.errors import ShapeError, UnsupportedError
 from xlapy.hlo import builder, ops
@@ -121,6 +121,19 @@ def _expansion(op: ops.CustomCall) -> Expansion | None:
     return next(
         (expand for pattern, expand in TARGETS.items() if re.fullmatch(pattern, op.target)), None
     )
+
+
+def expand_own_call(
+    x: Instruction, targets: Mapping[str, Callable[..., Instruction]]
+) -> Instruction | None:
+    """A custom call that the user defines, in terms of other ops."""
+    if not isinstance(x.op, ops.CustomCall) or x.op.target not in targets:
+        return None
+    expanded = targets[x.op.target](*x.operands)
+    if not isinstance(expanded, Instruction) or expanded.shape != x.shape:
+        given = expanded.shape if isinstance(expanded, Instruction) else type(expanded).__name__
+        raise ShapeError(f"{x.where}: the function for {x.op.target} gives {given}, not {x.shape}")
+    return expanded
 
 
 def refuse_unsupported(module: Module) -> None:

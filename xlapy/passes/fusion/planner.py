@@ -138,7 +138,7 @@ class Planner:
         if x := updater(region):
             yield from self.update_plans(x, width)
             return
-        if plans := self.nested_plans(region):
+        if plans := self.nested_plans(region, every):
             yield from plans
             return
         if (x := last_product(region)) and self.uses_tensor_cores:
@@ -170,10 +170,12 @@ class Planner:
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
             yield TransposePlan(dims, len(dims) - 2, 1, threads=1, repeats=1, width=width)
 
-    def nested_plans(self, region: Region) -> Sequence[Plan]:
+    def nested_plans(self, region: Region, every: bool) -> Sequence[Plan]:
         try:
             nest = find_nest(region) if self.fuses_nests else None
-            return nested_plans(nest, self.device, tf32=self.options.tf32) if nest else []
+            return (
+                nested_plans(nest, self.device, tf32=self.options.tf32, every=every) if nest else []
+            )
         except NoPlanError:
             return []  # Any other schedule still can, a thread at a time.
 

@@ -62,7 +62,7 @@ class Decision:
 
 
 @dataclass
-class _Step:
+class Step:
     """Replaces the kernels `before` by the kernels `after`."""
 
     decision: Decision
@@ -96,6 +96,7 @@ class PriorityFusion:
     def __init__(self, computation: Computation, planner: Planner, fuel: int | None) -> None:
         self.planner, self.fuel = planner, fuel
         self.decisions: list[Decision] = []
+        self.history: list[Step] = []  # The steps that were taken.
         # Edges run from the kernel that writes an array to the kernels that read it.
         self.kernels: nx.DiGraph[Node] = nx.DiGraph()
         self.writer: dict[Instruction, Node] = {}
@@ -163,7 +164,7 @@ class PriorityFusion:
         self.entries[tier, region] = serial = next(self.serial)
         heapq.heappush(self.heap, (tier, -gain, serial, region))
 
-    def _best(self, tier: int, region: Region) -> _Step | None:
+    def _best(self, tier: int, region: Region) -> Step | None:
         steps = self._multi_output_steps(region) if tier else self._producer_steps(region)
         paying = sorted((step for step in steps if step.gain >= 0), key=lambda step: -step.gain)
         return next((step for step in paying if not (tier and self._makes_cycle(step))), None)
@@ -186,7 +187,7 @@ class PriorityFusion:
         others: list[Region],
         after: list[Region | str],
         reason: str,
-    ) -> _Step:
+    ) -> Step:
         unfused = sum(self.estimates[region].seconds for region in (first, *others))
         regions = [region for region in after if isinstance(region, Region)]
         fused: float | None = sum(self.estimates[region].seconds for region in regions)
@@ -198,11 +199,9 @@ class PriorityFusion:
         pays = fused is not None and fused <= unfused
         decision = Decision(kind, first.name, names, pays, reason, unfused, fused)
         kept = [first] * (first in regions)
-        return _Step(
-            decision, [first, *others][len(kept) :], [r for r in regions if r is not first]
-        )
+        return Step(decision, [first, *others][len(kept) :], [r for r in regions if r is not first])
 
-    def _producer_steps(self, producer: Region) -> Iterator[_Step]:
+    def _producer_steps(self, producer: Region) -> Iterator[Step]:
         readers = list(self.kernels.successors(producer))
         consumers = [node for node in readers if isinstance(node, Region)]
         copies = {c: self._merge(producer, c, c.outputs) for c in consumers}
@@ -222,7 +221,7 @@ class PriorityFusion:
                 "producer", producer, list(faster), [producer, *faster.values()], reason
             )
 
-    def _multi_output_steps(self, region: Region) -> Iterator[_Step]:
+    def _multi_output_steps(self, region: Region) -> Iterator[Step]:
         partners = dict.fromkeys(self.kernels.successors(region), "the consumer need not reread it")
         largest = max(x.array.size for x in (*region.inputs, *region.outputs))
         for x in region.inputs:
@@ -232,28 +231,27 @@ class PriorityFusion:
                     partners.setdefault(sibling, f"both read {x.name}")
         for partner, reason in partners.items():
             if isinstance(partner, Region) and partner is not region:
-                pair = sorted((region, partner), key=lambda r: r.outputs[0].id)
-                outputs = [x for r in pair for x in r.outputs if self._is_read(x, besides=pair)]
-                yield self._step(
-                    "multi-output",
-                    region,
-                    [partner],
-                    [self._merge(pair[0], pair[1], outputs)],
-                    reason,
-                )
+                yield self._multi_output_step(region, partner, reason)
+
+    def _multi_output_step(self, region: Region, partner: Region, reason: str) -> Step:
+        pair = sorted((region, partner), key=lambda r: r.outputs[0].id)
+        outputs = [x for r in pair for x in r.outputs if self._is_read(x, besides=pair)]
+        merged = self._merge(pair[0], pair[1], outputs)
+        return self._step("multi-output", region, [partner], [merged], reason)
 
     def _is_read(self, x: Instruction, besides: list[Region]) -> bool:
         readers = self.kernels.successors(self.writer[x])
         return x is self.root or any(r not in besides and x in _inputs(r) for r in readers)
 
-    def _makes_cycle(self, step: _Step) -> bool:
+    def _makes_cycle(self, step: Step) -> bool:
         """Whether a third kernel must run after one of two kernels and before the other."""
         a, b = step.before
         detours = nx.restricted_view(self.kernels, [], [(a, b), (b, a)])
         return bool(nx.has_path(detours, a, b) or nx.has_path(detours, b, a))
 
-    def _take(self, step: _Step) -> None:
+    def _take(self, step: Step) -> None:
         self.decisions.append(step.decision)
+        self.history.append(step)
         self.fuel = self.fuel and self.fuel - 1
         sources = [node for old in step.before for node in self.kernels.predecessors(old)]
         readers = [node for old in step.before for node in self.kernels.successors(old)]
@@ -274,20 +272,23 @@ class PriorityFusion:
             if isinstance(node, Region):
                 self._enqueue(node)
 
+    def judge(self, a: Region, b: Region) -> Decision:
+        """Why two of the final kernels are not one, and what it would cost if they were."""
+        return self._refused(self._multi_output_step(a, b, "they could share a launch"))
+
+    def _refused(self, step: Step) -> Decision:
+        decision = step.decision
+        if not decision.fused:
+            return decision
+        if decision.kind == "multi-output" and self._makes_cycle(step):
+            return replace(decision, fused=False, reason="a third kernel must run between them")
+        reason = "the fuel ran out" if self.fuel == 0 else "the queue does not try this pair"
+        return replace(decision, fused=False, reason=reason)
+
     def _record_refusals(self, regions: list[Region]) -> None:
         for region in regions:
-            for step in (*self._producer_steps(region), *self._multi_output_steps(region)):
-                decision = step.decision
-                if decision.fused:
-                    is_cyclic = decision.kind == "multi-output" and self._makes_cycle(step)
-                    reason = (
-                        "a third kernel must run between them"
-                        if is_cyclic
-                        else "it was not in the queue"
-                    )
-                    reason = "the fuel ran out" if self.fuel == 0 and not is_cyclic else reason
-                    decision = replace(decision, fused=False, reason=reason)
-                self.decisions.append(decision)
+            steps = *self._producer_steps(region), *self._multi_output_steps(region)
+            self.decisions += map(self._refused, steps)
 
 
 def _inputs(node: Node) -> Iterable[Instruction]:

@@ -34,6 +34,8 @@ class Pool:
         address = self.engine.get_function_address
         llvm.add_symbol("xlapy_parallel", address("xlapy_parallel"))
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address("xlapy_run"))
+        words = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+        self.share_out = ctypes.CFUNCTYPE(None, *words)(address("xlapy_parallel"))
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64)(address("xlapy_work"))
         self.engine.detach()  # Workers may still be in this code when the interpreter exits.
         self._forget_workers()

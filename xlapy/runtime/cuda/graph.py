@@ -11,85 +11,45 @@ XLA counterpart: CommandBufferThunk.
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from xlapy import trace
 from xlapy.program import (
-    ALIGNMENT,
     FIRST_ARGUMENT,
     SET_BRANCH,
     SET_LOOP_CONDITION,
+    TEMPORARIES,
     ConditionalThunk,
     Kernel,
     KernelThunk,
     Program,
     Slice,
-    TensorMap,
     WhileThunk,
 )
 from xlapy.runtime.array import Block
 from xlapy.runtime.cuda.driver import CudaBlock, check, cu, gpu
+from xlapy.runtime.cuda.node import Node
 from xlapy.runtime.cuda.pinned import PinnedBlock
+from xlapy.runtime.cuda.profiler import Profiler
 from xlapy.runtime.dependencies import Dependencies
 from xlapy.runtime.executable import Runner
 
 KERNELS_A_TURN = 128
 
+_timing = trace.listeners["kernel"]
 
-_replace_address, _launch, _update, _set_context = (
-    cu.cuTensorMapReplaceAddress,
+
+_launch, _update, _set_context = (
     cu.cuGraphLaunch,
     cu.cuGraphExecKernelNodeSetParams,
     cu.cuCtxSetCurrent,
 )
-
-
-class _Node:
-    """A kernel in the graph, with the memory from which the driver reads its arguments."""
-
-    def __init__(self, kernel: Kernel, function: Any, arguments: list[int]) -> None:
-        self.arguments = (ctypes.c_uint64 * len(arguments))(*arguments)
-        first = ctypes.addressof(self.arguments)
-        self.tensor_maps = [(n, _encode(form), form) for n, form in kernel.tensor_maps]
-        pointers = [*range(first, first + 8 * len(arguments), 8)]
-        pointers += [encoded.getPtr() for _, encoded, _ in self.tensor_maps]
-        self.pointers = (ctypes.c_void_p * len(pointers))(*pointers)
-        self.parameters = parameters = cu.CUDA_KERNEL_NODE_PARAMS()
-        parameters.func, parameters.kernelParams = function, ctypes.addressof(self.pointers)
-        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = kernel.blocks, 1, 1
-        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = kernel.threads, 1, 1
-        self.handle: Any = None
-
-    def point(self, position: int, address: int) -> None:
-        self.arguments[position] = address
-        for source, encoded, form in self.tensor_maps:
-            if source == position:
-                check(_replace_address(encoded, address + form.offset * form.element_bytes))
-
-
-def _encode(form: TensorMap) -> Any:
-    """The driver's form of a tensor map, whose address is still to be set."""
-    word = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * form.element_bytes}"
-    return check(
-        cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, word),
-            len(form.dims),
-            ALIGNMENT,
-            [cu.cuuint64_t(size) for size in form.dims],
-            [cu.cuuint64_t(stride * form.element_bytes) for stride in form.strides[1:]],
-            [cu.cuuint32_t(size) for size in form.box],
-            [cu.cuuint32_t(1) for _ in form.box],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
 
 
 class CudaRunner(Runner):
@@ -97,7 +57,7 @@ class CudaRunner(Runner):
     pinned_memory = PinnedBlock
 
     def __init__(self, program: Program, cubins: Mapping[Kernel, bytes]) -> None:
-        self.gpu = gpu().activate()
+        self.gpu, self.thunk = gpu().activate(), program.thunk
         self.context, self.stream = self.gpu.context, self.gpu.stream
         self.owned = (
             CudaBlock.holding(np.frombuffer(program.constants, np.uint8)),
@@ -109,7 +69,7 @@ class CudaRunner(Runner):
         weakref.finalize(self, _release, self.gpu, self.cleanups).atexit = False
         self.functions = {kernel: self._load(cubin) for kernel, cubin in cubins.items()}
         # For each allocation that can move, the kernel arguments that point into it.
-        self.uses: dict[int, list[tuple[_Node, int]]] = defaultdict(list)
+        self.uses: dict[int, list[tuple[Node, int]]] = defaultdict(list)
         self.addresses: list[int] = []
         self._begin(check(cu.cuGraphCreate(0)), [])
         self.cleanups.append((cu.cuGraphDestroy, self.graph))
@@ -141,20 +101,29 @@ class CudaRunner(Runner):
             self._add_kernel(thunk.kernel, after or self.after, thunk.buffers, *thunk.scalars)
         )
 
+    def _address(self, movable: list[int], buffer: Slice) -> int:
+        if (
+            self.pinned_block
+            and buffer.allocation == TEMPORARIES
+            and buffer.offset >= self.device_bytes
+        ):
+            return self.pinned_block.address + buffer.offset - self.device_bytes
+        return [*(block.address for block in self.owned), *movable][
+            buffer.allocation
+        ] + buffer.offset
+
     def _steer(self, kernel: Kernel, value: Slice, handle: Any) -> None:
         self._begin(self.graph, [self._add_kernel(kernel, self._ends(), (value,), int(handle))])
 
     def _add_kernel(
         self, kernel: Kernel, after: list[Any], buffers: tuple[Slice, ...], *scalars: int
     ) -> Any:
-        node = _Node(kernel, self.functions[kernel], [0] * len(buffers) + [*scalars])
+        node = Node(kernel, self.functions[kernel], len(buffers), scalars)
         for position, buffer in enumerate(buffers):
             if buffer.allocation >= FIRST_ARGUMENT:
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
-            elif self.pinned_block and buffer.allocation and buffer.offset >= self.device_bytes:
-                node.point(position, self.pinned_block.address + buffer.offset - self.device_bytes)
             else:
-                node.point(position, self.owned[buffer.allocation].address + buffer.offset)
+                node.point(position, self._address([], buffer))
         is_early = kernel.starts_early and len(after) == 1 and after is not self.after
         before = [] if is_early else after
         node.handle = check(
@@ -213,6 +182,9 @@ class CudaRunner(Runner):
     def execute(self, blocks: list[Block]) -> None:
         _set_context(self.context)
         addresses = [block.address for block in blocks]
+        if _timing:
+            self.thunk.execute(Profiler(self.functions, partial(self._address, addresses)))
+            return
         if addresses != self.addresses:
             self._move(addresses)
         outcome = _launch(self.executable, self.stream)

@@ -22,17 +22,23 @@ class Part(CudaBlock):
         """The bytes are not its own to free."""
 
 
+def device_seconds(launch: Callable[[], object]) -> float:
+    stream = gpu().activate().stream
+    start, stop = events = [check(cu.cuEventCreate(0)) for _ in range(2)]
+    check(cu.cuEventRecord(start, stream))
+    launch()
+    check(cu.cuEventRecord(stop, stream))
+    check(cu.cuEventSynchronize(stop))
+    seconds = float(check(cu.cuEventElapsedTime(start, stop))) / 1e3
+    for event in events:
+        check(cu.cuEventDestroy(event))
+    return seconds
+
+
 def cold_seconds(runner: Runner, blocks: list[Block], flush: Callable[[], None]) -> float:
     """The median of some runs. `flush` also keeps the device busy until each has been queued."""
-    stream, times = gpu().activate().stream, []
-    start, stop = (check(cu.cuEventCreate(0)) for _ in range(2))
+    times = []
     for _ in range(TRIALS):
         flush()
-        check(cu.cuEventRecord(start, stream))
-        runner.execute(blocks)
-        check(cu.cuEventRecord(stop, stream))
-        check(cu.cuEventSynchronize(stop))
-        times.append(check(cu.cuEventElapsedTime(start, stop)) / 1e3)
-    for event in start, stop:
-        check(cu.cuEventDestroy(event))
-    return float(statistics.median(times))
+        times.append(device_seconds(lambda: runner.execute(blocks)))
+    return statistics.median(times)

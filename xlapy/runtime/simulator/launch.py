@@ -7,13 +7,15 @@ Expressions are left to Python, which evaluates them on the kernel language's ti
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from xlapy import trace
 from xlapy.codegen import language
 from xlapy.codegen.language.tile import Input, Pending, TensorMap, Tile, as_tile
 from xlapy.errors import KernelFaultError
@@ -26,6 +28,11 @@ from xlapy.runtime.simulator.memory import Memory
 from xlapy.runtime.simulator.tensor_cores import TensorCoreLockstep
 
 THREADS_AT_ONCE = 1 << 15
+
+# Is told of each statement that has run: the threads, its line, and the variables.
+watcher = ContextVar[Callable[[Lockstep, int, Mapping[str, Any]], None] | None](
+    "watcher", default=None
+)
 
 
 def simulate(
@@ -101,6 +108,8 @@ class _Interpreter:
             self.machine.mask = (outer if mask is None else mask) & ~self.returned
             if self.machine.mask.any():
                 self.execute(statement)
+                if (watch := watcher.get()) and isinstance(statement, ast.Assign | ast.Expr):
+                    watch(self.machine, statement.lineno, self.names)
         self.machine.mask = outer & ~self.returned
 
     def execute(self, statement: ast.stmt) -> None:
@@ -164,9 +173,8 @@ class SimulatorRunner(Runner):
 
     def launch(self, thunk: KernelThunk) -> None:
         fresh = [buffer in thunk.fresh for buffer in thunk.buffers]
-        simulate(
-            thunk.kernel, [self._bytes(buffer) for buffer in thunk.buffers], fresh, thunk.scalars
-        )
+        with trace.span(thunk.name, "kernel"):
+            simulate(thunk.kernel, list(map(self._bytes, thunk.buffers)), fresh, thunk.scalars)
 
     def read_scalar(self, buffer: Slice) -> int:
         return int.from_bytes(self._bytes(buffer).tobytes(), "little")

@@ -26,7 +26,9 @@ MOST_TILES = 4096
 TILES = (128, 128), (128, 64), (64, 128), (64, 64)  # Rows by keys.
 
 
-def nested_plans(nest: Nest, device: DeviceDescription, *, tf32: bool) -> list[NestedPlan]:
+def nested_plans(
+    nest: Nest, device: DeviceDescription, *, tf32: bool, every: bool
+) -> list[NestedPlan]:
     types = {operand_type(x) or F64 for x in (*nest.inner, nest.outer) if x}
     if any(not dtype.is_float or dtype is F64 for dtype in types):
         raise NoPlanError("a nest multiplies floats of at most 32 bits")
@@ -66,7 +68,9 @@ def nested_plans(nest: Nest, device: DeviceDescription, *, tf32: bool) -> list[N
         t for t in TILES if t[0] < 2 * max(rows, PANEL) and t[1] < 2 * max(math.prod(swept), PANEL)
     )
     plans = [_with_cluster(plan(high, keys, wide), device) for high, keys in fitting]
-    return plans + [replace(plan, slots=3) for plan in plans]
+    if every:
+        return plans + [replace(plan, slots=3) for plan in plans]
+    return [plan for plan in plans if plan.keys == PANEL]  # Small blocks hide each other's waits.
 
 
 def _with_cluster(plan: NestedPlan, device: DeviceDescription) -> NestedPlan:

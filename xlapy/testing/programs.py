@@ -5,18 +5,22 @@ order of summation gives the same bits, and results can be compared exactly.
 """
 
 import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from hypothesis import strategies as st
 
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, make
-from xlapy.hlo.element_type import BF16, F16, F32, F64, PRED, S4, S8, S32, S64, U8
-from xlapy.hlo.graph import Alias, Computation, Module
+from xlapy.hlo.element_type import BF16, F16, F32, F64, PRED, S4, S8, S32, S64, U8, ElementType
+from xlapy.hlo.graph import Alias, Computation, Instruction, Module
 from xlapy.hlo.ops.base import others
 from xlapy.hlo.ops.reduction import identity_element, scan_windows
 from xlapy.hlo.ops.window import WindowAxis
-from xlapy.hlo.shape import Shape
+from xlapy.hlo.shape import Dims, Shape
+
+T = TypeVar("T")
 
 TYPES = st.sampled_from([F32, S32, F32, BF16, F16, F64, S8, U8, S4, S64])
 SIZES = st.sampled_from([2, 3, 4, 8, 1, 5, 16, 33, 64, 130, 0])
@@ -25,7 +29,7 @@ MAX_ELEMENTS = 20_000
 dims = st.lists(SIZES, max_size=3).map(tuple).filter(lambda d: math.prod(d) <= MAX_ELEMENTS // 4)
 
 
-def tame(x):
+def tame(x: Instruction) -> Instruction:
     return (
         make(ops.Clamp(), builder.constant(x, -8), x, builder.constant(x, 8))
         if x.array.dtype.is_float
@@ -36,19 +40,19 @@ def tame(x):
 class Growth:
     """Adds random instructions to a computation. Each method is one kind."""
 
-    def __init__(self, draw, values, *, is_entry):
+    def __init__(self, draw: st.DrawFn, values: Iterable[Instruction], *, is_entry: bool) -> None:
         self.draw, self.values, self.is_entry = draw, list(values), is_entry
 
-    def integer(self, low, high):
+    def integer(self, low: int, high: int) -> int:
         return self.draw(st.integers(low, high))
 
-    def pick(self, items):
+    def pick(self, items: Iterable[T]) -> T:
         return self.draw(st.sampled_from(list(items)))
 
-    def axes(self, x):
+    def axes(self, x: Instruction) -> Dims:
         return tuple(a for a in range(x.array.rank) if self.draw(st.booleans()))
 
-    def like(self, x, shape):
+    def like(self, x: Instruction, shape: Shape) -> Instruction:
         """An earlier value of that shape, a new parameter, or a pattern."""
         earlier = [y for y in self.values if y.array.dims == shape.dims]
         if earlier and self.draw(st.booleans()):
@@ -58,45 +62,45 @@ class Growth:
         pattern = apply("remainder", builder.iota(x, [shape.size], 0) * 5, 7)
         return builder.convert(builder.reshape(pattern, shape.dims), shape.dtype)
 
-    def grow(self, steps, kinds):
+    def grow(self, steps: int, kinds: Sequence[str]) -> None:
         for _ in range(steps):
             x = self.values[-1 - self.integer(0, min(3, len(self.values) - 1))]
             y = getattr(self, self.pick(kinds))(x)
             if y is not None and y.array.size <= MAX_ELEMENTS:
                 self.values.append(y)
 
-    def binary(self, x):
+    def binary(self, x: Instruction) -> Instruction | None:
         name = self.pick(["add", "multiply", "subtract", "maximum", "minimum"])
         return tame(
             apply(name, x, self.like(x, x.array) if self.integer(0, 3) else self.pick([0, 1, 2]))
         )
 
-    def select(self, x):
+    def select(self, x: Instruction) -> Instruction | None:
         other = self.like(x, x.array)
         return builder.select(builder.compare(self.pick(["LT", "EQ", "GE"]), x, other), -x, other)
 
-    def convert(self, x):
+    def convert(self, x: Instruction) -> Instruction | None:
         return tame(builder.convert(x, self.draw(TYPES)))
 
-    def transpose(self, x):
+    def transpose(self, x: Instruction) -> Instruction | None:
         return builder.transpose(x, self.draw(st.permutations(range(x.array.rank))))
 
-    def reverse(self, x):
+    def reverse(self, x: Instruction) -> Instruction | None:
         return make(ops.Reverse(self.axes(x)), x)
 
-    def reshape(self, x):
+    def reshape(self, x: Instruction) -> Instruction | None:
         new, rest = [], x.array.size
         for _ in range(self.integer(0, 2) if rest else 0):
             new.append(self.pick(n for n in range(1, min(rest, 70) + 1) if rest % n == 0))
             rest //= new[-1]
         return builder.reshape(x, self.draw(st.permutations([*new, rest])))
 
-    def broadcast(self, x):
+    def broadcast(self, x: Instruction) -> Instruction | None:
         axis, old = self.integer(0, x.array.rank), x.array.dims
         new = (*old[:axis], self.draw(SIZES), *old[axis:])
         return builder.broadcast(x, new, others([axis], len(new))) if len(new) < 5 else None
 
-    def slice(self, x):
+    def slice(self, x: Instruction) -> Instruction | None:
         starts = [self.integer(0, size // 2) for size in x.array.dims]
         ranges = (
             (s, n - self.integer(0, (n - s) // 2), self.pick([1, 1, 2, 3]))
@@ -104,14 +108,14 @@ class Growth:
         )
         return make(ops.Slice(tuple(ranges)), x)
 
-    def pad(self, x):
+    def pad(self, x: Instruction) -> Instruction | None:
         padding = tuple(
             (self.integer(-(n // 2), 3), self.integer(-(n // 2), 3), self.pick([0, 0, 1]))
             for n in x.array.dims
         )
         return make(ops.Pad(padding), x, builder.constant(x, 3)) if padding else None
 
-    def concatenate(self, x):
+    def concatenate(self, x: Instruction) -> Instruction | None:
         if x.array.rank:
             axis = self.integer(0, x.array.rank - 1)
             resized = (
@@ -122,17 +126,19 @@ class Growth:
             )
         return None
 
-    def reduce(self, x):
+    def reduce(self, x: Instruction) -> Instruction | None:
         return tame(builder.reduce(self.pick(["add", "maximum", "minimum"]), x, self.axes(x)))
 
-    def normalise(self, x):
+    def normalise(self, x: Instruction) -> Instruction | None:
         """A reduction that feeds back into its own input."""
         axes = self.axes(x)
         total = tame(builder.reduce(self.pick(["add", "maximum"]), x, axes))
         return tame(x - builder.broadcast(total, x.array.dims, others(axes, x.array.rank)))
 
-    def argmax(self, x):
-        def better(a, i, b, j):
+    def argmax(self, x: Instruction) -> Instruction | None:
+        def better(
+            a: Instruction, i: Instruction, b: Instruction, j: Instruction
+        ) -> list[Instruction]:
             wins = builder.compare("GT", a, b) | (
                 builder.compare("EQ", a, b) & builder.compare("LT", i, j)
             )
@@ -145,7 +151,7 @@ class Growth:
             1
         ]
 
-    def window_axis(self, size):
+    def window_axis(self, size: int) -> WindowAxis:
         return WindowAxis(
             size,
             *(self.integer(*r) for r in ((1, 2), (0, 2), (0, 2))),
@@ -153,15 +159,15 @@ class Growth:
             self.pick([1, 1, 2]),
         )
 
-    def pooled(self, x, window):
+    def pooled(self, x: Instruction, window: Iterable[WindowAxis]) -> Instruction:
         name, dtype = self.pick(["add", "maximum"]), x.array.dtype
         op = ops.ReduceWindow(builder.combiner(name, dtype), tuple(window))
         return tame(make(op, x, builder.constant(x, identity_element(name, dtype))))
 
-    def pool(self, x):
+    def pool(self, x: Instruction) -> Instruction | None:
         return self.pooled(x, (self.window_axis(self.integer(1, 3)) for _ in x.array.dims))
 
-    def cumulative(self, x):
+    def cumulative(self, x: Instruction) -> Instruction | None:
         if x.array.size and x.array.rank:
             axis = self.integer(0, x.array.rank - 1)
             scan = self.pick(scan_windows(x.array.dims[axis]))
@@ -170,7 +176,7 @@ class Growth:
             )
         return None
 
-    def dot(self, x):
+    def dot(self, x: Instruction) -> Instruction | None:
         order = self.draw(st.permutations(range(x.array.rank)))
         shared = order[: self.integer(0, len(order))]
         batch = self.integer(0, max(0, len(shared) - 1))
@@ -182,7 +188,7 @@ class Growth:
         axes = shared[:batch], shared[batch:], places[:batch], places[batch:-1]
         return tame(make(ops.Dot(x.array.dtype, *map(tuple, axes)), x, other))
 
-    def convolution(self, x):
+    def convolution(self, x: Instruction) -> Instruction | None:
         if x.array.rank < 2 or not x.array.size:
             return None
         labels = ops.contraction.DimensionLabels(
@@ -204,29 +210,29 @@ class Growth:
         )
         return tame(make(ops.Convolution(x.array.dtype, labels, window, *groups), x, kernel))
 
-    def starts(self, x):
+    def starts(self, x: Instruction) -> list[Instruction]:
         return [self.like(x, Shape(S32, ())) for _ in x.array.dims]
 
-    def window(self, x):
+    def window(self, x: Instruction) -> Dims:
         return tuple(self.integer(min(n, 1), n) for n in x.array.dims)
 
-    def dynamic_slice(self, x):
+    def dynamic_slice(self, x: Instruction) -> Instruction | None:
         return make(ops.DynamicSlice(self.window(x)), x, *self.starts(x))
 
-    def update(self, x):
+    def update(self, x: Instruction) -> Instruction | None:
         starts = self.starts(x)
         own = make(ops.DynamicSlice(self.window(x)), x, *self.pick([starts, starts[::-1]]))
         return make(
             ops.DynamicUpdateSlice(), x, self.pick([-own, self.like(x, own.array)]), *starts
         )
 
-    def any_gather(self, x):
+    def any_gather(self, x: Instruction) -> tuple[ops.Gather, Instruction]:
         """A gather of `x` with random dimension numbers, and its indices."""
         roles = [
             self.pick(["collapsed", "window", "moving window", "batching"]) for _ in x.array.dims
         ]
 
-        def having(*wanted):
+        def having(*wanted: str) -> Dims:
             return tuple(a for a, role in enumerate(roles) if role in wanted)
 
         start_axes = tuple(self.draw(st.permutations(having("collapsed", "moving window"))))
@@ -251,13 +257,13 @@ class Growth:
         )
         return op, self.like(x, Shape(self.pick([S32, S64]), tuple(batch)))
 
-    def gather(self, x):
+    def gather(self, x: Instruction) -> Instruction | None:
         if not x.array.size:
             return None
         op, indices = self.any_gather(x)
         return make(op, x, indices)
 
-    def scatter(self, x):
+    def scatter(self, x: Instruction) -> Instruction | None:
         if not x.array.size:
             return None
         g, indices = self.any_gather(x)
@@ -278,7 +284,7 @@ class Growth:
             tame(make(op, x, indices, self.like(x, shape))) if shape.size <= MAX_ELEMENTS else None
         )
 
-    def sort(self, x):
+    def sort(self, x: Instruction) -> Instruction | None:
         if not x.array.rank:
             return None
         other, direction = self.like(x, x.array.with_dtype(S32)), self.pick(["LT", "GT"])
@@ -292,19 +298,19 @@ class Growth:
             )
         )
 
-    def nested(self, *state):
+    def nested(self, *state: Instruction) -> list[Instruction]:
         """New values for some state, which may swap, repeat or stay as they are."""
         inner = Growth(self.draw, state, is_entry=False)
         inner.grow(self.integer(1, 3), FLAT)
         return [self.pick(y for y in inner.values[::-1] if y.shape == x.shape) for x in state]
 
-    def loop(self, x):
+    def loop(self, x: Instruction) -> Instruction | None:
         state = x, self.like(x, x.array), self.pick(self.values)
         results = builder.repeat("loop", self.integer(0, 3), lambda _, *s: self.nested(*s), *state)
         self.values += results[1:]
         return results[0]
 
-    def conditional(self, x):
+    def conditional(self, x: Instruction) -> Instruction | None:
         selector = self.like(x, Shape(S32, ()))
         count = self.integer(2, 3)
         selector = (
@@ -315,7 +321,7 @@ class Growth:
         )
         return make(ops.Conditional(branches), selector, *(self.like(x, x.array) for _ in branches))
 
-    def call(self, x):
+    def call(self, x: Instruction) -> Instruction | None:
         return make(ops.Call(builder.build("callee", [x.shape], lambda y: self.nested(y)[0])), x)
 
 
@@ -355,7 +361,12 @@ FAMILIES = {
 
 
 @st.composite
-def programs(draw, kinds=FLAT + CONTROL, types=TYPES, steps=7):
+def programs(
+    draw: st.DrawFn,
+    kinds: Sequence[str] = FLAT + CONTROL,
+    types: st.SearchStrategy[ElementType] = TYPES,
+    steps: int = 7,
+) -> tuple[Module, list[Any]]:
     """A module, which may donate some arguments, and its arguments."""
     entry = Computation("main")
     growth = Growth(draw, [entry.parameter(Shape(draw(types), draw(dims)))], is_entry=True)

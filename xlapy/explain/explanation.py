@@ -1,0 +1,170 @@
+"""One compilation, kept whole: the module after each pass, the fusion queue and the kernels."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from xlapy.compiler import parse, snapshot
+from xlapy.errors import ArgumentError
+from xlapy.explain.kernel import KernelReport
+from xlapy.hlo import ops
+from xlapy.hlo.graph import Instruction, Module
+from xlapy.lowering import Lowering
+from xlapy.options import Options
+from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
+from xlapy.passes.fusion.region import Region
+from xlapy.passes.pipeline import kernel_computations
+from xlapy.runtime.backends import get_backend
+
+
+class Stage(NamedTuple):
+    """The module as one pass left it."""
+
+    name: str
+    module: Module
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """Whether two instructions share a kernel, and why. Times are predicted seconds."""
+
+    subject: str
+    fused: bool
+    reason: str
+    apart: float | None = None
+    together: float | None = None  # `None` if no kernel can hold both, or if there was no choice.
+
+    @property
+    def cost_of_forcing(self) -> float | None:
+        """How much longer the other choice would take. `None` if it is not possible."""
+        if self.apart is None or self.together is None:
+            return None
+        return self.apart - self.together if self.fused else self.together - self.apart
+
+    def __repr__(self) -> str:
+        times = [(self.apart, "apart"), (self.together, "together")]
+        listed = ", ".join(f"{t * 1e6:.1f} us {what}" for t, what in times if t is not None)
+        return f"{self.subject}: {self.reason}" + f" ({listed})" * bool(listed)
+
+
+def explain(
+    program: str | Module, backend: str = "sim", options: Options | None = None
+) -> Explanation:
+    """Compiles HLO text or a module as far as kernel source, and keeps every step."""
+    return Explanation(program, backend, options or Options())
+
+
+class Explanation:
+    def __init__(self, program: str | Module, backend: str, options: Options) -> None:
+        module = parse(program) if isinstance(program, str) else snapshot(program)
+        self.text = program if isinstance(program, str) else None
+        self.device = options.device or get_backend(backend).device()
+        self.stages = [Stage("input", module.copy())]
+        lowering = Lowering(module, self.device, replace(options, autotune_seconds=0))
+        self.planner, self.module = lowering.planner, lowering.module
+        for name in lowering.pipeline.steps(self.module):
+            self.stages.append(Stage(name, self.module.copy()))
+        self.decisions: list[Decision] = lowering.pipeline.decisions
+        self.program = lowering.emit(self.module)
+
+    @cached_property
+    def kernels(self) -> list[KernelReport]:
+        """One for each fusion, in the order of their launches."""
+        fusions = {x.name: x for x in self.module.instructions() if isinstance(x.op, ops.Fusion)}
+        launches = (thunk for thunk in self.program.thunk.launches() if thunk.instruction)
+        return [KernelReport(fusions[t.instruction], t.kernel, self.planner) for t in launches]
+
+    @cached_property
+    def queues(self) -> list[PriorityFusion]:
+        """The fusion of each computation, run again so that its graph stays as it was."""
+        before = next(a for a, b in itertools.pairwise(self.stages) if b.name == "priority_fusion")
+        queues, fuel = [], self.planner.options.fusion_fuel
+        for computation in kernel_computations(before.module.copy()):
+            computation.renumber()
+            queues.append(PriorityFusion(computation, self.planner, fuel))
+            queues[-1].run()
+            fuel = queues[-1].fuel
+        return queues
+
+    def why(self, a: str | int, b: str | int) -> Verdict:
+        """Of two instructions, given by their names or by their lines in the source."""
+        subject = " and ".join(f"line {x}" if isinstance(x, int) else x for x in (a, b))
+        first, second = self._holders(a), self._holders(b)
+        for wanted, holders in (a, first), (b, second):
+            if not holders:
+                return Verdict(f"{subject} share no kernel", False, self._fate(wanted))
+        if common := [region for region in first if region in second]:
+            return self._joined(subject, a, b, common[0], first[common[0]])
+        pairs = [(x, y) for x in first for y in second if first[x] is second[y]]
+        if not pairs:
+            return Verdict(
+                f"{subject} are kept apart", False, "a loop or a branch lies between them"
+            )
+        x, y = max(pairs, key=lambda pair: first[pair[0]].kernels.has_edge(*pair))
+        decision = first[x].judge(x, y)
+        times = (
+            decision.unfused_seconds,
+            None if "third" in decision.reason else decision.fused_seconds,
+        )
+        return Verdict(f"{subject} are kept apart", False, decision.reason, *times)
+
+    def _holders(self, wanted: str | int) -> dict[Region, PriorityFusion]:
+        """The final kernels that compute what descends from an instruction."""
+        regions = ((r, q) for q in self.queues for r in q.kernels if isinstance(r, Region))
+        return {region: queue for region, queue in regions if _holds(region, wanted)}
+
+    def _joined(
+        self, subject: str, a: str | int, b: str | int, region: Region, queue: PriorityFusion
+    ) -> Verdict:
+        subject = (
+            f"{subject} share the kernel {queue.estimates[region].plan.schedule}_{region.name}"
+        )
+
+        def both(regions: list[Region]) -> bool:
+            return any(_holds(r, a) and _holds(r, b) for r in regions)
+
+        for step in queue.history:
+            if both(step.after) and not both(step.before):
+                made = step.decision
+                return Verdict(subject, True, made.reason, made.unfused_seconds, made.fused_seconds)
+        return Verdict(
+            subject, True, "they began as one kernel, as reshapes, constants, FMAs and nests do"
+        )
+
+    def _fate(self, wanted: str | int) -> str:
+        """Why an instruction is in no kernel."""
+        found = [[x for x in s.module.instructions() if _is(x, wanted)] for s in self.stages]
+        if not any(found):
+            what = f"on line {wanted}" if isinstance(wanted, int) else f"named {wanted!r}"
+            raise ArgumentError(f"the program has no instruction {what}")
+        if found[-1]:
+            return f"{found[-1][-1].where} is a {found[-1][-1].op.opcode}, which no fusion holds"
+        last = max(number for number, instructions in enumerate(found) if instructions)
+        return f"the pass {self.stages[last + 1].name} removes {found[last][-1].where}"
+
+    def html(self) -> str:
+        """The report: one page that needs no network."""
+        from xlapy.explain.report import report  # It imports this module.
+
+        return report(self)
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self.decisions), "", *(k.summary for k in self.kernels)])
+
+    def _repr_html_(self) -> str:
+        from xlapy.explain.report import kernel_table
+
+        return kernel_table(self)
+
+
+def _is(x: Instruction, wanted: str | int) -> bool:
+    if isinstance(wanted, int):
+        return x.origin is not None and x.origin.line == wanted
+    return wanted.lstrip("%") in (x.name, x.origin and x.origin.name)
+
+
+def _holds(region: Region, wanted: str | int) -> bool:
+    return any(_is(x, wanted) for x in region.members)

@@ -1,0 +1,28 @@
+"""Tests a pass, a backend or the compiler itself against the interpreter.
+
+>>> check_pass(lambda module: module, examples=20)
+>>> import xlapy
+>>> check_pass(lambda module: xlapy.parse(str(module).replace(" maximum(", " minimum(")))
+Traceback (most recent call last):
+AssertionError: the pass is wrong: ... maximum(...
+
+`strategies` has the Hypothesis strategies that these draw from.
+"""
+
+from xlapy.runtime.comparator import mismatch
+from xlapy.testing import strategies
+from xlapy.testing.bisector import Finding, bisect
+from xlapy.testing.checks import check_backend, check_pass, check_simplifier
+from xlapy.testing.shrinker import Case, shrink
+
+__all__ = [
+    "Case",
+    "Finding",
+    "bisect",
+    "check_backend",
+    "check_pass",
+    "check_simplifier",
+    "mismatch",
+    "shrink",
+    "strategies",
+]
