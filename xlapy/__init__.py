@@ -4,22 +4,60 @@
 >>> double = compile("ENTRY main { x = f32[3] parameter(0) y = f32[3] add(x, x) }", "sim")
 >>> double(np.float32([1, 2, 3]))
 Array([2., 4., 6.], dtype=float32)
+>>> jit(lambda x: x + x, backend="sim")(np.float32([1, 2, 3]))
+Array([2., 4., 6.], dtype=float32)
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from xlapy import indexing
 from xlapy.compiler import compile, device_put, parse
 from xlapy.errors import XlapyError
+from xlapy.frontend.jit import from_jax, jit
 from xlapy.options import Options
 from xlapy.runtime.array import Array
 from xlapy.runtime.executable import Executable
+from xlapy.runtime.foreign import share as asarray
+
+if TYPE_CHECKING:
+    from xlapy.frontend import random
+    from xlapy.frontend.control import cond, scan, while_loop
+    from xlapy.frontend.transforms import grad, stop_gradient, value_and_grad, vmap
 
 __all__ = [
     "Array",
     "Executable",
     "Options",
     "XlapyError",
+    "asarray",
     "compile",
+    "cond",
     "device_put",
+    "from_jax",
+    "grad",
     "indexing",
+    "jit",
     "parse",
+    "random",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vmap",
+    "while_loop",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These names need networkx, which `import xlapy` and a warm start do without."""
+    if name == "random":
+        return importlib.import_module("xlapy.frontend.random")
+    if name in ("cond", "scan", "while_loop"):
+        return getattr(importlib.import_module("xlapy.frontend.control"), name)
+    if name in ("grad", "stop_gradient", "value_and_grad", "vmap"):
+        return getattr(importlib.import_module("xlapy.frontend.transforms"), name)
+    raise AttributeError(f"module 'xlapy' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

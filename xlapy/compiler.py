@@ -15,10 +15,11 @@ from xlapy.errors import ArgumentError
 from xlapy.options import Options
 from xlapy.program import Program
 from xlapy.runtime import cache
-from xlapy.runtime.array import Array, as_numpy, put
+from xlapy.runtime.array import Array, put
 from xlapy.runtime.backends import get_backend
 from xlapy.runtime.dynamic import DynamicExecutable
 from xlapy.runtime.executable import Executable, Runner
+from xlapy.runtime.foreign import borrow
 
 if TYPE_CHECKING:
     from xlapy.hlo.graph import Module
@@ -53,7 +54,7 @@ def compile(
         raise ArgumentError(
             f"the {chosen.name} backend cannot run kernels planned for {device.name}"
         )
-    source = text_or_module if isinstance(text_or_module, str) else _snapshot(text_or_module)
+    source = text_or_module if isinstance(text_or_module, str) else snapshot(text_or_module)
 
     @once
     def lowering() -> Lowering:
@@ -63,7 +64,7 @@ def compile(
 
     if chosen.name == "interpreter":
         return _executable(chosen.name, *lowering().interpret(), lambda: (lowering().module, []))
-    key = cache.key("program", chosen.name, chosen.target(), device, options, str(source))
+    key = cache.key("program", chosen.name, chosen.target(), device, options, _identity(source))
     entry = None if options.holds_code else cache.load(key)
     if entry is None:
         from xlapy.runtime.build import build_kernels
@@ -77,12 +78,21 @@ def compile(
     )
 
 
+def _identity(source: str | Module) -> object:
+    """All of a program that its kernels depend on. Printing large constants would be slow."""
+    if isinstance(source, str):
+        return source
+    from xlapy.hlo.fingerprint import fingerprint
+
+    return fingerprint(source), [x.name for x in source.instructions()]
+
+
 def _executable(backend: str, program: Program, runner: Runner, optimise: Any) -> Executable:
     kind = Executable if program.visible is program.signature else DynamicExecutable
     return kind(backend, program, runner, optimise)
 
 
-def _snapshot(module: Any) -> Module:
+def snapshot(module: Any) -> Module:
     """A verified copy, so that later edits of the module do not reach the executable."""
     from xlapy.hlo.graph import Module
     from xlapy.hlo.verifier import verify
@@ -95,4 +105,11 @@ def _snapshot(module: Any) -> Module:
 
 def device_put(array: Any, backend: str | None = None) -> Array:
     """A copy of an array in a backend's memory, which calls can then use without another."""
-    return put(as_numpy(array, "the value"), get_backend(backend).memory())
+    memory = get_backend(backend).memory()
+    try:
+        x = borrow(array)
+    except ArgumentError as error:
+        raise ArgumentError(f"cannot put the value on a device: {error}") from None
+    if type(x) is Array and x._form.memory is memory and x._form.is_plain:
+        return Array(x._form, x._block.copy(x._form.size))
+    return put(x._values() if type(x) is Array else x, memory)

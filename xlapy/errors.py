@@ -21,6 +21,14 @@ class ArgumentError(XlapyError):
     """A function or an executable was called with the wrong arguments."""
 
 
+class TraceError(XlapyError):
+    """A Python function does what cannot be compiled. The message names its line."""
+
+
+class CheckError(XlapyError):
+    """A compiled function met values for which NumPy would raise, such as an index out of range."""
+
+
 class DeviceError(XlapyError):
     """The GPU or its toolkit is missing, or its driver reported a failure."""
 

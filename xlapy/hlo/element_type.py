@@ -9,6 +9,7 @@ XLA counterpart: PrimitiveType.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import ml_dtypes
@@ -43,7 +44,7 @@ class ElementType:
     def real_type(self) -> ElementType:
         return BY_NAME[f"f{self.bits // 2}"] if self.kind == "complex" else self
 
-    @property
+    @cached_property
     def limits(self) -> tuple[Any, Any]:
         """The lowest and the highest value, which are infinite where the type allows."""
         if self.kind == "pred":

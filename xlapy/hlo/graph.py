@@ -18,6 +18,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -39,10 +40,14 @@ from xlapy.hlo.shape import AnyShape, Dims, Shape, leaves
 
 
 class Origin(NamedTuple):
-    """The instruction of the user's program from which another descends."""
+    """The instruction, or the traced call, of the user's program from which another descends."""
 
     name: str
     line: int
+    file: str = ""  # Of a traced call.
+
+    def __str__(self) -> str:
+        return f"{self.name} ({f'{self.file}:' if self.file else 'line '}{self.line})"
 
 
 def _operator(opcode: str, *, reflected: bool = False) -> Callable[[Any, Any], Instruction]:
@@ -86,7 +91,7 @@ class Instruction:
     @property
     def where(self) -> str:
         """How an error points the user to this instruction."""
-        return f"{self.origin.name} (line {self.origin.line})" if self.origin else self.name
+        return str(self.origin or self.name)
 
     # For building: `x * 2 + y` adds three instructions to the computation, and a constant.
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -129,17 +134,26 @@ class Computation:
         self.name = name
         self.graph: nx.DiGraph[Instruction] = nx.DiGraph()
         self.parameters: list[Instruction] = []
+        self.origin: Origin | None = None  # While it is set, new instructions get it.
         self._ids = itertools.count()
 
     def add(self, op: Op, *operands: Instruction, name: str | None = None) -> Instruction:
         """A new instruction, whose shape is inferred and whose operands are checked."""
         shape, number = infer_shape(op, [x.shape for x in operands]), next(self._ids)
         instruction = Instruction(
-            op, operands, shape, name or f"{op.opcode}.{number}", self, number
+            op, operands, shape, name or f"{op.opcode}.{number}", self, number, self.origin
         )
         self.graph.add_node(instruction)
         self.graph.add_edges_from((operand, instruction) for operand in operands)
         return instruction
+
+    @contextmanager
+    def originating(self, origin: Origin | None) -> Iterator[None]:
+        outer, self.origin = self.origin, origin or self.origin
+        try:
+            yield
+        finally:
+            self.origin = outer
 
     def parameter(self, shape: AnyShape, name: str | None = None) -> Instruction:
         self.parameters.append(self.add(Parameter(len(self.parameters), shape), name=name))
@@ -150,7 +164,7 @@ class Computation:
     ) -> Instruction:
         """An instruction like `of`, with its name and origin, on other operands."""
         copy = self.add(op or of.op, *operands, name=of.name)
-        copy.origin, copy.annotations = of.origin, dict(of.annotations)
+        copy.origin, copy.annotations = of.origin or self.origin, dict(of.annotations)
         return copy
 
     def inline(self, callee: Computation, arguments: Iterable[Instruction]) -> Instruction:

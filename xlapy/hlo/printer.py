@@ -65,9 +65,18 @@ def print_computation(computation: Computation, computation_names: Namer | None 
     lines = [computation_names(computation) + " {"]
     for x in computation.instructions():
         prefix = "ROOT " * (x is getattr(computation, "root", None))
-        annotations = "".join(f", {key}={value}" for key, value in x.annotations.items())
+        notes = _source(x) | x.annotations
+        annotations = "".join(f", {key}={value}" for key, value in notes.items())
         lines.append(f"  {prefix}{print_instruction(x, names, computation_names)}{annotations}")
     return "\n".join([*lines, "}"])
+
+
+def _source(x: Instruction) -> dict[str, str]:
+    """The line of Python that a traced instruction comes from."""
+    if not (x.origin and x.origin.file):
+        return {}
+    name, file = (re.sub(r"[^\w.<>\-]", "_", text, flags=re.ASCII) for text in x.origin[::2])
+    return {"metadata": f'{{op_name="{name}" source_file="{file}" source_line={x.origin.line}}}'}
 
 
 def print_instruction(x: Instruction, names: Namer, computation_names: Namer) -> str:

@@ -8,8 +8,10 @@ XLA counterpart: PjRtBuffer.
 
 from __future__ import annotations
 
+import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from ctypes import addressof, c_char
 from functools import cache
 from typing import Any, ClassVar, Self
 
@@ -22,6 +24,7 @@ from xlapy.hlo.packing import pack, unpack
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.indexing.expression import strides
 from xlapy.runtime import dlpack
+from xlapy.runtime.operators import BINARY, ArrayMethods, python_operator
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -33,6 +36,7 @@ class Block:
 
     address: int
     kind: ClassVar[str]
+    is_borrowed: ClassVar[bool] = False  # Another library's, so never to be written.
 
     def __init__(self, size: int) -> None:
         raise NotImplementedError
@@ -43,7 +47,7 @@ class Block:
         raise NotImplementedError
 
     @classmethod
-    def lending(cls, data: Bytes) -> Self:
+    def lending(cls, data: Bytes) -> Block:
         """A block with `data` in it, which will only be read, and only during one call."""
         return cls.holding(data)
 
@@ -51,8 +55,8 @@ class Block:
         """The contents on the host, when all work on them is done. It may be a view."""
         raise NotImplementedError
 
-    def copy(self, size: int) -> Self:
-        return self.holding(self.read(size))
+    def copy(self, size: int) -> Block:
+        raise NotImplementedError
 
     def wait(self) -> None:
         """Returns when all work on the block is done."""
@@ -79,10 +83,29 @@ class HostBlock(Block):
         return block
 
     @classmethod
-    def lending(cls, data: Any) -> Self:
-        block = cls.__new__(cls)
-        block.data, block.address = data, data.ctypes.data
-        return block
+    def lending(cls, data: Any) -> Block:
+        return LentBlock(data)
+
+    def read(self, size: int) -> Bytes:
+        return self.data
+
+    def copy(self, size: int) -> Block:
+        return HostBlock.holding(self.read(size))
+
+
+class LentBlock(HostBlock):
+    """The memory of a dense NumPy array."""
+
+    __slots__ = ()
+
+    is_borrowed = True
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        try:  # This takes a third of the time, but only a writable array of a common type.
+            self.address = addressof(c_char.from_buffer(data))
+        except (TypeError, ValueError):
+            self.address = data.ctypes.data
 
     def read(self, size: int) -> Bytes:
         return self.data.reshape(-1).view(np.uint8)
@@ -97,11 +120,14 @@ class Form:
         self.stored = self.shape.with_dims(dims[axis] for axis in order)
         self.size = self.shape.nbytes
         self.is_plain = order == tuple(range(len(dims))) and dtype.bits >= 8
+        self.dims, self.dtype = dims, dtype.numpy
 
     def encode(self, values: npt.NDArray[Any]) -> Bytes:
         return pack(values.transpose(self.order))
 
     def decode(self, data: Bytes) -> npt.NDArray[Any]:
+        if self.is_plain:
+            return np.ndarray(self.dims, self.dtype, data)
         return unpack(data, self.stored).transpose(np.argsort(self.order))
 
 
@@ -132,8 +158,15 @@ def put(values: npt.NDArray[Any], memory: type[Block]) -> Array:
     return Array(form, memory.holding(form.encode(values)))
 
 
-class Array:
-    """A result, or what `device_put` returns. It never changes, unless it is donated."""
+_IN_PLACE = {python_operator(f"i{name}"): python_operator(name) for name in BINARY}
+_WRITES = operator.setitem, np.ndarray.fill, np.ndarray.sort
+
+
+class Array(ArrayMethods):
+    """A result, or what `device_put` returns. It never changes, unless it is donated.
+
+    Outside of `jit` its operators and methods are NumPy's, and run on the host.
+    """
 
     __slots__ = ("_block", "_form", "_live", "_pool", "_shared")
 
@@ -147,20 +180,12 @@ class Array:
             self._pool.append(self._block)
 
     @property
-    def shape(self) -> Dims:
-        return self._form.shape.dims
+    def shape(self) -> Dims:  # type: ignore[override]
+        return self._form.dims
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._form.shape.dtype.numpy
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return self._form.shape.size
+        return self._form.dtype
 
     def block_until_ready(self) -> Self:
         self._readable().wait()
@@ -176,27 +201,59 @@ class Array:
         block, self._shared, self._pool = self._readable(), True, None
         return block
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
-        is_host = self._form.memory is HostBlock
-        if copy is False and not is_host:
-            raise ValueError("an array on a GPU cannot reach NumPy without a copy")
-        block = self._share() if is_host and not copy else self._readable()
-        values = self._form.decode(block.read(self._form.size))
-        values.flags.writeable = not is_host
-        return np.array(values, dtype, copy=(copy and is_host) or None)
+    def _values(self) -> npt.NDArray[Any]:
+        """The elements on the host, to be read at once: they may be a view of a pooled block."""
+        values = self._form.decode(self._readable().read(self._form.size))
+        values.flags.writeable = False
+        return values
 
-    def _interface(self, stream: int | None) -> dict[str, Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        if self._form.memory is not HostBlock:
+            if copy is False:
+                raise ValueError("an array on a GPU cannot reach NumPy without a copy")
+            return np.asarray(self._form.decode(self._readable().read(self._form.size)), dtype)
+        if not copy:
+            self._share()
+        return np.array(self._values(), dtype, copy=copy or None)
+
+    def _apply(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if function in _WRITES or (function in _IN_PLACE and self.shape):
+            advice = "write `a = a + b` for `a += b`, or work on the copy `np.array(a)`"
+            raise ArgumentError(f"an xlapy.Array cannot be written; {advice}")
+        function = _IN_PLACE.get(function, function)
+        return run_in_numpy(function, arguments, keywords, self._form.memory)
+
+    def __iter__(self) -> Iterator[Array]:
+        return (put(np.asarray(row), self._form.memory) for row in self._values().copy())
+
+    def item(self, *index: Any) -> Any:
+        return self._values().item(*index)
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._values())
+
+    def __int__(self) -> int:
+        return int(self._values())
+
+    def __float__(self) -> float:
+        return float(self._values())
+
+    def __complex__(self) -> complex:
+        return complex(self._values())
+
+    def __index__(self) -> int:
+        return operator.index(self._values())
+
+    def _memory(self, stream: int | None) -> dlpack.Memory:
         """Describes the memory to a library that will use it on `stream`."""
         form, block = self._form, self._share()
         block.export(stream)
         steps = dict(zip(form.order, strides(form.stored.dims), strict=True))
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (block.address, False),
-            "strides": tuple(steps[axis] * self.dtype.itemsize for axis in range(self.ndim)),
-        }
+        in_bytes = tuple(steps[axis] * self.dtype.itemsize for axis in range(self.ndim))
+        return dlpack.Memory(block.address, form.shape, in_bytes, True, self)
 
     def __dlpack__(
         self,
@@ -210,9 +267,7 @@ class Array:
         if form.shape.dtype.bits < 8 or dl_device not in (None, device):
             raise BufferError(f"cannot export {form.shape} from {form.memory.kind} memory as asked")
         array = Array(form, self._readable().copy(form.size)) if copy else self
-        return dlpack.capsule(
-            array._interface(stream), array, form.shape.dtype, device[0], max_version
-        )
+        return dlpack.export(array._memory(stream), device[0], max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU if self._form.memory is HostBlock else dlpack.CUDA, 0
@@ -222,10 +277,52 @@ class Array:
         if self._form.memory is HostBlock or self._form.shape.dtype.bits < 8:
             raise AttributeError("only a GPU array of whole bytes has __cuda_array_interface__")
         # Stream 1 is the legacy default stream, which waits for all that xlapy has queued.
-        return self._interface(1) | {"stream": 1} | ({} if self.size else {"data": (0, False)})
+        memory = self._memory(1)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (memory.address if self.size else 0, False),
+            "strides": memory.strides,
+            "stream": 1,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return put, (self._values(), self._form.memory)
+
+    def __str__(self) -> str:
+        return repr(self) if self._live is None else str(self._values())
+
+    def __format__(self, specification: str) -> str:
+        return format(self._values(), specification) if specification else str(self)
 
     def __repr__(self) -> str:
         if self._live is None:
             return f"Array(<donated>, shape={self.shape}, dtype={self.dtype})"
-        values = np.array2string(np.array(self), separator=", ", prefix="Array(")
+        values = np.array2string(self._values(), separator=", ", prefix="Array(")
         return f"Array({values}, dtype={self.dtype})"
+
+
+def run_in_numpy(
+    function: Callable[..., Any], arguments: Any, keywords: dict[str, Any], memory: type[Block]
+) -> Any:
+    """Calls a function with NumPy arrays for `Array`s, and gives its results as `Array`s."""
+    # NumPy would ask a tracer in an index for its values, so the other arrays become tracers too.
+    key = arguments[1] if function is operator.getitem else ()
+    parts = [getattr(x, "start", x) for x in (key if type(key) is tuple else [key])]
+    like: Any = next((x for x in parts if hasattr(type(x), "instruction")), None)
+
+    def unwrapped(x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return type(x)(map(unwrapped, x))
+        return np.asarray(x._values(), like=like) if type(x) is Array else x
+
+    def wrapped(x: Any) -> Any:
+        if isinstance(x, tuple | list):
+            return getattr(x, "_make", type(x))(map(wrapped, x))
+        is_array = isinstance(x, np.ndarray | np.generic)
+        return put(as_numpy(x, "the result"), memory) if is_array else x
+
+    return wrapped(
+        function(*unwrapped(arguments), **{n: unwrapped(x) for n, x in keywords.items()})
+    )

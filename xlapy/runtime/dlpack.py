@@ -1,26 +1,39 @@
-"""Exports an array's memory through DLPack, for any element type and for either kind of memory.
+"""DLPack in both directions, for any element type and for either kind of memory.
 
-NumPy makes the capsule, for unsigned integers of the same width at the same address, and with it
-keeps the owner alive. Only the type and the device are then corrected. NumPy never reads the
-memory, so it may be a GPU's.
+To export, NumPy makes the capsule, for unsigned integers of the same width at the same address, and
+with it keeps the owner alive. Only the type and the device are then corrected. NumPy never reads
+the memory, so it may be a GPU's.
+
+To import, a capsule is read but not marked as used. So it goes on owning the memory, and its own
+destructor gives that back.
 """
 
 from __future__ import annotations
 
 import ctypes
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from xlapy.hlo.element_type import ElementType
+from xlapy.hlo.element_type import BY_NAME, ElementType
+from xlapy.hlo.shape import Dims, Shape
+from xlapy.indexing.expression import strides
 
-CPU, CUDA = 1, 2
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 _KINDS = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "pred": 6}
 _FORMATS = "f8e3m4 f8e4m3 f8e4m3b11fnuz f8e4m3fn f8e4m3fnuz f8e5m2 f8e5m2fnuz"
 _CODES = {"bf16": 4} | {name: code for code, name in enumerate(_FORMATS.split(), 7)}
 _VERSIONED_HEADER_BYTES = 32  # A version, a context, a deleter and flags come before the tensor.
+_FLAGS_OFFSET, _READ_ONLY = 24, 1
+
+
+def _code(dtype: ElementType) -> int:
+    return _CODES.get(dtype.name, _KINDS[dtype.kind])
+
+
+_TYPES = {(_code(t), t.bits): t for t in BY_NAME.values() if t.kind != "token" and t.bits >= 8}
 
 
 class _TensorHeader(ctypes.Structure):
@@ -30,25 +43,89 @@ class _TensorHeader(ctypes.Structure):
         ("device_id", ctypes.c_int32),
         ("ndim", ctypes.c_int32),
         ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
 
 
-def capsule(
-    interface: dict[str, Any], owner: Any, dtype: ElementType, device: int, max_version: Any
-) -> Any:
-    """`interface` describes the memory, as `__array_interface__` does."""
-    stand_in = dtype.numpy.str if dtype.kind == "complex" else f"<u{dtype.bits // 8}"
-    view = np.asarray(
-        SimpleNamespace(__array_interface__=interface | {"typestr": stand_in}, owner=owner)
-    )
-    is_versioned = max_version is not None and max_version[0] >= 1
-    exported = view.__dlpack__(max_version=max_version)
-    start = _pointer_in(exported, b"dltensor_versioned" if is_versioned else b"dltensor")
-    tensor = _TensorHeader.from_address(start + _VERSIONED_HEADER_BYTES * is_versioned)
-    tensor.device_type, tensor.code = device, _CODES.get(dtype.name, _KINDS[dtype.kind])
-    return exported
+class Memory(NamedTuple):
+    """Where an array's elements are, and what keeps them there."""
+
+    address: int
+    shape: Shape
+    strides: Dims | None  # In bytes. `None` means row-major.
+    is_writable: bool
+    owner: Any
+
+    @property
+    def is_dense(self) -> bool:
+        dims, width = self.shape.dims, self.shape.dtype.bits // 8
+        steps = zip(dims, self.strides or (), strides(dims), strict=False)
+        return all(size == 1 or step == dense * width for size, step, dense in steps)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offset of the lowest byte, and the number of bytes from there to the highest."""
+        reaches = [
+            (n - 1) * step for n, step in zip(self.shape.dims, self.strides or (), strict=True)
+        ]
+        return sum(min(r, 0) for r in reaches), sum(map(abs, reaches)) + self.shape.dtype.bits // 8
+
+    def as_words(self) -> Any:
+        """A NumPy array on this memory, of a type as wide that NumPy's protocols can name."""
+        dtype = self.shape.dtype
+        interface = {
+            "version": 3,
+            "shape": self.shape.dims,
+            "typestr": dtype.numpy.str if dtype.kind == "complex" else f"<u{dtype.bits // 8}",
+            "data": (self.address, not self.is_writable),
+            "strides": self.strides,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
+
+    def as_numpy(self) -> Any:
+        dtype = self.shape.dtype.numpy
+        return self.as_words().view(dtype) if self.shape.size else np.empty(self.shape.dims, dtype)
+
+
+def _opened(capsule: Any) -> tuple[_TensorHeader, int | None]:
+    """The tensor in a capsule, and its flags if it is of a version that has them."""
+    if not _is_named(capsule, b"dltensor_versioned"):
+        return _TensorHeader.from_address(_pointer_in(capsule, b"dltensor")), None
+    start = _pointer_in(capsule, b"dltensor_versioned")
+    flags = ctypes.c_uint64.from_address(start + _FLAGS_OFFSET).value
+    return _TensorHeader.from_address(start + _VERSIONED_HEADER_BYTES), flags
+
+
+def export(memory: Memory, device: int, max_version: Any) -> Any:
+    capsule = memory.as_words().__dlpack__(max_version=max_version)
+    tensor, _ = _opened(capsule)
+    tensor.device_type, tensor.code = device, _code(memory.shape.dtype)
+    return capsule
+
+
+def memory_of(x: Any, stream: int | None) -> Memory:
+    """Asks an array for its memory, and its library to make `stream` wait until that is filled."""
+    try:
+        capsule = x.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # It is from before DLPack had versions.
+        capsule = x.__dlpack__(stream=stream)
+    tensor, flags = _opened(capsule)
+    if (dtype := _TYPES.get((tensor.code, tensor.bits))) is None or tensor.lanes != 1:
+        raise BufferError(f"HLO has no type for DLPack's code {tensor.code} of {tensor.bits} bits")
+    shape, steps = Shape(dtype, tuple(tensor.shape[: tensor.ndim])), None
+    if tensor.strides:
+        steps = tuple(step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim])
+    is_writable = flags is not None and not flags & _READ_ONLY
+    return Memory((tensor.data or 0) + tensor.byte_offset, shape, steps, is_writable, capsule)

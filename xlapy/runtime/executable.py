@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -21,7 +21,8 @@ from xlapy.errors import ArgumentError
 from xlapy.hlo.element_type import BY_NUMPY
 from xlapy.hlo.shape import AnyShape, Shape, TupleShape, leaves, unflatten
 from xlapy.program import FIRST_ARGUMENT, Kernel, Program
-from xlapy.runtime.array import Array, Block, Form, as_numpy, form_of
+from xlapy.runtime.array import Array, Block, Form, HostBlock, LentBlock, as_numpy, form_of
+from xlapy.runtime.foreign import borrow
 
 if TYPE_CHECKING:
     from xlapy.hlo.graph import Module
@@ -62,6 +63,7 @@ class Executable:
         ]
         self._fresh = [result for result in self._results if result[1] >= len(parameters)]
         self._donated = [place for place in places if place < len(parameters)]
+        self._nesting = _nesting(signature.result)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -87,12 +89,12 @@ class Executable:
             arguments = tuple(self._flatten(arguments))
         return self._run(arguments)
 
-    def _run(self, arguments: tuple[Any, ...]) -> Any:
-        forms, result = self._forms, self.program.signature.result
-        blocks = [
-            x._block if type(x) is Array and x._live is form else self._convert(x, form, position)
-            for position, (x, form) in enumerate(zip(arguments, forms))  # noqa: B905
-        ]
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        # Plain loops, because a comprehension costs a tenth of a small program's time.
+        blocks: list[Block] = []
+        for x, form in zip(arguments, self._forms):  # noqa: B905
+            is_ready = type(x) is Array and x._live is form
+            blocks.append(x._block if is_ready else self._convert(x, form, len(blocks)))
         if self._donated:
             self._take_over(arguments, blocks)
         with self._lock:
@@ -102,8 +104,10 @@ class Executable:
         for place in self._donated:
             if type(x := arguments[place]) is Array:
                 x._live = x._pool = None
-        arrays = [Array(form, blocks[place], pool) for form, place, pool in self._results]
-        return arrays[0] if type(result) is Shape else unflatten(result, iter(arrays))
+        if self._nesting is None:
+            form, place, pool = self._results[0]
+            return Array(form, blocks[place], pool)
+        return self._nesting([Array(form, blocks[n], pool) for form, n, pool in self._results])
 
     def _flatten(self, arguments: tuple[Any, ...]) -> Iterator[Any]:
         parameters = self.program.visible.parameters
@@ -136,40 +140,37 @@ class Executable:
 
     def _convert(self, x: Any, form: Form, position: int) -> Block:
         """The block for an argument that is not already an `Array` of the right form."""
-        shape = form.shape
-        if type(x) is not np.ndarray or x.dtype != shape.dtype.numpy or x.shape != shape.dims:
-            x = self._checked(x, shape, position)
-        is_ready = (
-            form.is_plain
-            and form.memory.kind == "host"
-            and x.flags.c_contiguous
-            and x.flags.aligned
-        )
-        return form.memory.lending(x if is_ready else form.encode(x))
+        if type(x) is not np.ndarray or x.dtype is not form.dtype or x.shape != form.dims:
+            x = self._checked(x, form, position)
+            if type(x) is Array:
+                if x._live is form:
+                    return x._block
+                x = x._values()
+        flags = x.flags
+        if form.is_plain and form.memory is HostBlock and flags.c_contiguous and flags.aligned:
+            return LentBlock(x)
+        return form.memory.lending(form.encode(np.require(x, requirements="A")))
 
-    def _checked(self, x: Any, shape: Shape, position: int) -> Any:
+    def _checked(self, x: Any, form: Form, position: int) -> Any:
+        shape = form.shape
         if type(x) is Array and x._live is None:
             raise ArgumentError(f"{self._name_of(position)} was donated to an earlier call")
         try:
-            values = _python_number(x, shape) if type(x) in (int, float) else as_numpy(x, "it")
+            values = _python_number(x, shape) if type(x) in (int, float, complex) else borrow(x)
         except ArgumentError as error:
             raise ArgumentError(f"{self._name_of(position)} must be {shape}, but {error}") from None
-        if (given := Shape(BY_NUMPY[values.dtype], values.shape)) != shape:
+        if values.dtype != form.dtype or values.shape != form.dims:
+            given = Shape(BY_NUMPY[values.dtype], values.shape)
             raise ArgumentError(f"{self._name_of(position)} must be {shape}, but it is {given}")
         return values
 
-    def _take_over(self, arguments: tuple[Any, ...], blocks: list[Block]) -> None:
+    def _take_over(self, arguments: Sequence[Any], blocks: list[Block]) -> None:
         """Makes sure that nobody else can see the blocks that the program will overwrite."""
         repeats = len(set(blocks)) < len(blocks)
         for place in self._donated:
             x, block = arguments[place], blocks[place]
-            is_own = type(x) is Array and x._block is block
-            is_seen = (
-                (x._shared or (repeats and blocks.count(block) > 1))
-                if is_own
-                else block.kind == "host"
-            )
-            if is_seen:
+            is_shared = type(x) is Array and x._block is block and x._shared
+            if is_shared or block.is_borrowed or (repeats and blocks.count(block) > 1):
                 blocks[place] = block.copy(self._forms[place].size)
 
     def __repr__(self) -> str:
@@ -179,11 +180,19 @@ class Executable:
         return f"<Executable {types}: {count} kernel{'s' * (count != 1)} on {self.backend}>"
 
 
-def _python_number(x: float, shape: Shape) -> Any:
+def _nesting(result: AnyShape) -> Callable[[list[Array]], Any] | None:
+    """What puts the arrays of a result into its tuples, if it has any."""
+    if isinstance(result, Shape):
+        return None
+    is_flat = all(isinstance(element, Shape) for element in result.elements)
+    return tuple if is_flat else lambda arrays: unflatten(result, iter(arrays))
+
+
+def _python_number(x: complex, shape: Shape) -> Any:
     """A Python number has no width of its own, so it takes that of a parameter of its kind."""
     dtype = shape.dtype
-    if dtype.real_type.is_float or (
-        dtype.is_integer and type(x) is int and dtype.limits[0] <= x <= dtype.limits[1]
-    ):
+    if dtype.kind == "complex" or (dtype.is_float and type(x) is not complex):
+        return np.array(x, dtype.numpy)
+    if dtype.is_integer and type(x) is int and dtype.limits[0] <= x <= dtype.limits[1]:
         return np.array(x, dtype.numpy)
     return as_numpy(x, "it")

@@ -8,6 +8,9 @@ XLA counterpart: StreamExecutor.
 
 from __future__ import annotations
 
+import sys
+import threading
+from collections import deque
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, Self
@@ -24,7 +27,7 @@ try:
 except ImportError as error:
     raise DeviceError("the cuda backend needs xlapy's `cuda` extra") from error
 
-__all__ = ["CudaBlock", "check", "cu", "gpu"]
+__all__ = ["BorrowedBlock", "CudaBlock", "check", "cu", "gpu"]
 
 OLDEST_DRIVER = 13000  # CUDA 13.0.
 
@@ -55,6 +58,8 @@ class Gpu:
         self.activate()
         # Not a non-blocking stream, so it is ordered with other libraries' default stream.
         self.stream = check(cu.cuStreamCreate(0))
+        self.borrowed: deque[tuple[Any, Any]] = deque()  # Owners, each after its last use's event.
+        self.returning = threading.Lock()
 
     def attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -64,6 +69,20 @@ class Gpu:
         """Makes the context current, which is a state of each thread."""
         cu.cuCtxSetCurrent(self.context)
         return self
+
+    def wait_for(self, stream: int | None) -> None:
+        """Makes our stream wait for the work that is queued on another."""
+        if stream not in (None, 1):  # Ours already waits for the default stream.
+            _order(stream, self.stream)
+
+    def return_borrowed(self) -> None:
+        """Lets go of the other libraries' arrays that no queued kernel reads any longer."""
+        if self.borrowed and self.returning.acquire(blocking=False):
+            try:
+                while self.borrowed and not cu.cuEventQuery(self.borrowed[0][0])[0]:
+                    cu.cuEventDestroy(self.borrowed.popleft()[0])
+            finally:
+                self.returning.release()
 
     @cached_property
     def description(self) -> DeviceDescription:
@@ -77,6 +96,18 @@ class Gpu:
             l2_size=self.attribute("L2_CACHE_SIZE"),
             threads_per_processor=self.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         )
+
+
+def _recorded(stream: Any) -> Any:
+    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    check(cu.cuEventRecord(event, stream))
+    return event
+
+
+def _order(earlier: Any, later: Any) -> None:
+    event = _recorded(earlier)
+    check(cu.cuStreamWaitEvent(later, event, 0))
+    check(cu.cuEventDestroy(event))
 
 
 @cache
@@ -118,19 +149,36 @@ class CudaBlock(Block):
         self.wait()
         return data
 
-    def copy(self, size: int) -> Self:
-        twin = type(self)(size)
+    def copy(self, size: int) -> Block:
+        twin = CudaBlock(size)
         check(cu.cuMemcpyDtoDAsync(twin.address, self.address, size, self.gpu.stream))
         return twin
 
     def wait(self) -> None:
         check(cu.cuStreamSynchronize(self.gpu.activate().stream))
+        self.gpu.return_borrowed()
 
     def export(self, stream: int | None) -> None:
         self.is_exported = True
         self.gpu.activate()
         if stream not in (-1, None, 1):  # The default stream already waits for ours.
-            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            check(cu.cuEventRecord(event, self.gpu.stream))
-            check(cu.cuStreamWaitEvent(stream, event, 0))
-            check(cu.cuEventDestroy(event))
+            _order(self.gpu.stream, stream)
+
+
+class BorrowedBlock(CudaBlock):
+    """Another library's memory. It may reuse that at once, so the owner outlives queued kernels."""
+
+    __slots__ = ("owner",)
+
+    is_borrowed = True
+
+    def __init__(self, address: int, owner: Any) -> None:
+        self.address, self.owner, self.is_exported, self.gpu = address, owner, False, gpu()
+        self.gpu.return_borrowed()
+
+    def __del__(self, cu: Any = cu, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.gpu.activate()
+            if self.is_exported:
+                cu.cuCtxSynchronize()
+            self.gpu.borrowed.append((_recorded(self.gpu.stream), self.owner))

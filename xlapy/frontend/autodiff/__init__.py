@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation of HLO: a tape, and a rule for each family of ops."""

@@ -1,0 +1,261 @@
+"""`jit`: traces a function once for each signature, and afterwards only looks it up and calls it.
+
+>>> @jit
+... def centre(x):
+...     return x - x.mean()
+>>> centre(np.float32([1, 2, 6]))
+Array([-2., -1.,  3.], dtype=float32)
+
+A call takes the shortest of three paths. Plain arrays by position need one dictionary lookup.
+Containers and keywords are flattened first. Only what misses both is examined leaf by leaf.
+
+JAX counterpart: jax.jit.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from xlapy import compiler
+from xlapy.errors import ArgumentError
+from xlapy.frontend import trees
+from xlapy.frontend.calling import Convention, Run, Write
+from xlapy.frontend.context import TRACES, is_tracing
+from xlapy.frontend.signature import Static, abstract, prepared, quick_key
+from xlapy.options import Options
+from xlapy.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from xlapy.hlo.graph import Module
+
+
+class Chosen(NamedTuple):
+    """Some of a function's parameters, whether they are passed by position or by name."""
+
+    numbers: frozenset[int]
+    names: frozenset[str]
+
+    @staticmethod
+    def of(parameters: Sequence[inspect.Parameter], numbers: Any, names: Any) -> Chosen:
+        numbers = {numbers} if isinstance(numbers, int) else set(numbers)
+        names = {names} if isinstance(names, str) else set(names)
+        kinds, known = {p.kind for p in parameters}, [p.name for p in parameters]
+        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        most = np.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional)
+        unknown = [n for n in numbers if not isinstance(n, int) or not 0 <= n < most]
+        unknown += [
+            n for n in names if n not in known and inspect.Parameter.VAR_KEYWORD not in kinds
+        ]
+        if unknown:
+            raise ArgumentError(f"the function has no parameter {unknown[0]!r}, only {known}")
+        pairs = [(n, name) for n, name in enumerate(positional) if n in numbers or name in names]
+        return Chosen(
+            frozenset(numbers | {n for n, _ in pairs}),
+            frozenset(names | {name for _, name in pairs}),
+        )
+
+    def map(self, function: Callable[[Any, bool], Any], arguments: Any, keywords: Any) -> Any:
+        """Applies `function(argument, is_chosen)` to each."""
+        return (
+            tuple([function(x, number in self.numbers) for number, x in enumerate(arguments)]),
+            {name: function(x, name in self.names) for name, x in keywords.items()},
+        )
+
+
+class Call(NamedTuple):
+    """The signature of a call."""
+
+    tree: Any  # Of the positional arguments and the keywords.
+    leaves: tuple[Any, ...]  # Each is `Static`, or the type of an array.
+
+    @property
+    def types(self) -> list[Any]:
+        return [x for x in self.leaves if not isinstance(x, Static)]
+
+    def apply(self, function: Callable[..., Any], arrays: Iterable[Any]) -> Any:
+        remaining = iter(arrays)
+        leaves = [x.value if isinstance(x, Static) else next(remaining) for x in self.leaves]
+        arguments, keywords = self.tree.unflatten(leaves)
+        return function(*arguments, **keywords)
+
+
+class Jitted:
+    """A function that compiles itself. Inside a trace it is only the function."""
+
+    _flatten = staticmethod(trees.flatten)
+
+    def __init__(
+        self,
+        function: Any,
+        *,
+        static_argnums: int | Iterable[int] = (),
+        static_argnames: str | Iterable[str] = (),
+        donate_argnums: int | Iterable[int] = (),
+        donate_argnames: str | Iterable[str] = (),
+        check_indices: bool = True,
+        backend: str | None = None,
+        options: Options | None = None,
+    ) -> None:
+        self._function = as_callable(function)
+        functools.update_wrapper(self, self._function, updated=())
+        self._name = getattr(self._function, "__name__", "function")
+        self._parameters = _parameters_of(self._function)
+        self._static = Chosen.of(self._parameters, static_argnums, static_argnames)
+        self._donated = Chosen.of(self._parameters, donate_argnums, donate_argnames)
+        self._checks, self._backend, self._options = check_indices, backend, options
+        self._has_static, self._lock = any(self._static), threading.RLock()
+        self._compiled: dict[Call, tuple[Executable, Run]] = {}
+        self._by_quick_key: dict[Any, Run] = {}
+        self._flat: dict[Any, Run] = {}
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if TRACES and is_tracing():
+            return self._inline(arguments, keywords)
+        if self._flat and not keywords and (run := self._flat.get(quick_key(arguments))):
+            return run(arguments)
+        leaves, tree = self._leaves(arguments, keywords)
+        if run := self._by_quick_key.get((tree, quick_key(leaves))):
+            return run(leaves)
+        call, ready = self._examine(leaves, tree)
+        _, run = self._compiled.get(call) or self._compile(call)
+        if all(map(operator.is_, ready, leaves)):
+            self._by_quick_key[tree, quick_key(leaves)] = run
+            is_flat = len(leaves) == len(arguments) and all(map(operator.is_, leaves, arguments))
+            if is_flat and not keywords:
+                self._flat[quick_key(leaves)] = run
+        return run(ready)
+
+    def lower(self, /, *arguments: Any, **keywords: Any) -> Module:
+        """The module that a call with such arguments compiles, before any pass."""
+        source, _ = self._lower(self._examine(*self._leaves(arguments, keywords))[0])
+        return compiler.parse(source) if isinstance(source, str) else source
+
+    def executable(self, /, *arguments: Any, **keywords: Any) -> Executable:
+        """What a call with such arguments runs, compiled now if it has not been."""
+        return self._compile(self._examine(*self._leaves(arguments, keywords))[0])[0]
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jit of {self._name}>"
+
+    def _inline(self, arguments: Any, keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
+
+    def _leaves(self, arguments: Any, keywords: Any) -> tuple[list[Any], Any]:
+        if self._has_static:
+            return self._flatten(self._static.map(_static_if, arguments, keywords))
+        return self._flatten((arguments, keywords))
+
+    def _examine(self, leaves: list[Any], tree: Any) -> tuple[Call, list[Any]]:
+        """The signature, and the leaves in forms that an executable takes."""
+        types, ready = [], []
+        for position, x in enumerate(leaves):
+            try:
+                kind, value = self._examine_leaf(x)
+            except ArgumentError as error:
+                name = self._names(tree)[position]
+                advice = "if it is a setting, name it in static_argnames"
+                hint = f"; {advice}" * (not hasattr(x, "shape"))
+                raise ArgumentError(f"cannot pass {name} to {self._name}: {error}{hint}") from None
+            types.append(kind)
+            ready.append(value)
+        return Call(tree, tuple(types)), ready
+
+    def _examine_leaf(self, x: Any) -> tuple[Any, Any]:
+        x = prepared(x)
+        return x if isinstance(x, Static) else abstract(x), x
+
+    def _compile(self, call: Call) -> tuple[Executable, Run]:
+        with self._lock:
+            if call not in self._compiled:
+                source, convention = self._lower(call)
+                executable = compiler.compile(source, self._backend, self._options)
+                self._compiled[call] = executable, convention.caller(executable)
+            return self._compiled[call]
+
+    def _lower(self, call: Call) -> tuple[Module | str, Convention]:
+        from xlapy.frontend.modules import as_module
+        from xlapy.frontend.staging import stage
+
+        names, donated = self._array_names(call), self._donated_arrays(call)
+        staged = stage(
+            lambda *tracers: call.apply(self._function, tracers),
+            call.types,
+            self._name,
+            names=names,
+            checks=self._checks,
+        )
+        module, finals = as_module(staged, donated)
+        writes = [
+            Write(n, result, n in donated, f"{self._name} writes to {names[n]}", str(line))
+            for (n, result), (_, line) in zip(finals.items(), staged.written.values(), strict=True)
+        ]
+        messages = staged.messages if staged.can_fail else []
+        return module, Convention(call.leaves, staged.tree, staged.results, writes, messages)
+
+    def _paths(self, tree: Any) -> list[tuple[Any, ...]]:
+        return list(tree.paths())
+
+    def _names(self, tree: Any) -> list[str]:
+        """Such as `params.w` or `layers.0`, for each leaf."""
+        own = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+        def name(is_keyword: int, first: Any, *rest: Any) -> str:
+            start = first if is_keyword else own[first] if first < len(own) else f"argument{first}"
+            return ".".join(map(str, (start, *rest)))
+
+        return [name(*path) for path in self._paths(tree)]
+
+    def _array_names(self, call: Call) -> list[str]:
+        pairs = zip(self._names(call.tree), call.leaves, strict=True)
+        return [name for name, x in pairs if not isinstance(x, Static)]
+
+    def _donated_arrays(self, call: Call) -> list[int]:
+        pairs = zip(self._paths(call.tree), call.leaves, strict=True)
+        paths = [path for path, x in pairs if not isinstance(x, Static)]
+        return [n for n, (kind, first, *_) in enumerate(paths) if first in self._donated[kind]]
+
+
+def _static_if(x: Any, is_static: bool) -> Any:
+    return Static(x) if is_static else x
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # Some built-in functions do not say.
+        return _parameters_of(lambda *arguments, **keywords: None)
+
+
+def as_callable(function: Any) -> Callable[..., Any]:
+    if callable(function):
+        return function  # type: ignore[no-any-return]
+    from xlapy.frontend.modules import as_function
+
+    return as_function(function)
+
+
+def jit(function: Any = None, **settings: Any) -> Any:
+    """Compiles a function of NumPy arrays, or a `Module`. See `Jitted` for the settings."""
+    return functools.partial(jit, **settings) if function is None else Jitted(function, **settings)
+
+
+def from_jax(function: Any = None, **settings: Any) -> Any:
+    """Compiles a JAX function. It takes the settings of `jit`, and is called like `jax.jit(f)`."""
+    if function is None:
+        return functools.partial(from_jax, **settings)
+    if not callable(function):
+        raise ArgumentError(f"from_jax takes a function, not {type(function).__name__}")
+    from xlapy.frontend.jax_bridge import FromJax
+
+    return FromJax(function, **settings)
