@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -11,33 +12,48 @@ import numpy as np
 from llvmlite import ir
 
 from xlapy.codegen.language.arithmetic import add
-from xlapy.codegen.language.tile import Address, Input, Shared, Tile, cast
+from xlapy.codegen.language.tile import Address, Buffer, Input, Shared, Static, Tile, cast
 from xlapy.codegen.llvm_machine import (
     C_FUNCTIONS,
     I8,
     I16,
     I32,
     I64,
+    READ_ONLY,
     TARGET,
+    TENSOR_MAP,
     LlvmMachine,
     Run,
     scalar_type,
     tile_type,
     vector_type,
 )
-from xlapy.hlo.element_type import BF16, F16, F32, U32, U64, ElementType
+from xlapy.hlo.element_type import BF16, F16, F32, S32, U16, U32, U64, ElementType
 
 VECTOR_BYTES = 16
 SHARED_MEMORY = 3  # Its address space.
 FLOAT = ir.FloatType()
 
 
+class _ByValue(ir.values.ArgumentAttributes):  # type: ignore[misc]
+    def _to_list(self, *_: Any) -> list[str]:
+        return ["byval", "align 64"]  # NVVM's parser is older than llvmlite's spelling.
+
+
 class CudaMachine(LlvmMachine):
     def __init__(self, builder: Any) -> None:
         super().__init__(builder)
-        # No two parameters of a kernel overlap: an in-place update takes one for both sides.
-        for argument in builder.function.args[1:]:  # The first is Numba's return slot.
-            if isinstance(argument.type, ir.PointerType):
+        kernel, module = builder.function, builder.module
+        maps = [n for n, x in enumerate(kernel.args) if x.type == TENSOR_MAP.as_pointer()]
+        if maps and not isinstance(kernel.args[maps[0]].attributes, _ByValue):
+            # As `__grid_constant__` parameters, the copy engine can read them where they are.
+            for position in maps:
+                kernel.args[position].attributes = _ByValue()
+            annotation = [kernel, "grid_constant", module.add_metadata(list(map(I32, maps)))]
+            module.add_named_metadata("nvvm.annotations", annotation)
+        # No parameter overlaps an input: an in-place update takes one for both sides.
+        for argument in kernel.args[1:]:  # The first is Numba's return slot.
+            if argument.type == READ_ONLY.as_pointer():
                 argument.add_attribute("noalias")
 
     def asm(
@@ -48,6 +64,12 @@ class CudaMachine(LlvmMachine):
         return self.builder.call(
             code, arguments, attrs=["readnone"] if pure else ["convergent"] * ("sync" in text)
         )
+
+    def statement(self, text: str, constraints: str = "", *arguments: Any) -> None:
+        self.asm(text, constraints + "~{memory}", ir.VoidType(), *arguments, pure=False)
+
+    def thread(self) -> Tile:
+        return Tile(S32, (), self.call("llvm.nvvm.read.ptx.sreg.tid.x", I32))
 
     def apply(self, name: str, *operands: Tile) -> Any:
         if operands[0].dtype.bits != 8 or name not in ("negate", "subtract"):
@@ -71,6 +93,9 @@ class CudaMachine(LlvmMachine):
                 return self.extremum(name, *operands)
             text = f"{name[:3]}.NaN.f32 $0, $1, $2;"
             return self.each(lambda a, b: self.asm(text, "=f,f,f", FLOAT, a, b), *values)
+        if name == "power-of-two":
+            text = "ex2.approx.ftz.f32 $0, $1;"
+            return self.each(lambda a: self.asm(text, "=f,f", FLOAT, a), x.data)
         if name in ("popcnt", "count-leading-zeros"):
             word = cast(x, U64 if x.dtype.bits == 64 else U32)
             symbol = ("__nv_popc" if name == "popcnt" else "__nv_clz") + "ll" * (word.dtype is U64)
@@ -117,53 +142,55 @@ class CudaMachine(LlvmMachine):
         x, builder = operands[0], self.builder
         if x.size % 2:
             return None
-        kind = vector_type(I32, x.size // 2)
-
-        def twice(value: float) -> Any:
-            return I32(int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001)
-
-        def fma(*words: Any) -> Any:
-            return self.asm(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", "=r,r,r,r", I32, *words)
-
-        def convert(word: Any) -> Any:
-            # From `unit` up a float counts in ones, so an integer can be ored into its mantissa.
-            # The top bit goes by itself, since it may be negative, and bf16 has no room for it.
-            unit, top = 2 ** ml_dtypes.finfo(dtype.numpy).nmant, 1 << x.dtype.bits - 1
-            text = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # a & b | c
-            rest, high = (
-                self.asm(text, "=r,r,r,r", I32, word, I32(mask * 0x10001), twice(unit))
-                for mask in (top - 1, top)
-            )
-            if x.dtype.kind == "signed":
-                return fma(high, twice(-1), rest)
-            return fma(fma(high, twice(1), twice(-2 * unit)), twice(1), rest)
-
+        fma, kind = partial(self._packed_fma, dtype), vector_type(I32, x.size // 2)
         forms: dict[str, Callable[..., Any]] = {
-            "add": lambda a, b: fma(a, twice(1), b),
-            "subtract": lambda a, b: fma(b, twice(-1), a),
-            "multiply": lambda a, b: fma(a, b, twice(-0.0)),
-            "convert": convert,
+            "add": lambda a, b: fma(a, 1.0, b),
+            "subtract": lambda a, b: fma(b, -1.0, a),
+            "multiply": lambda a, b: fma(a, b, -0.0),
+            "convert": partial(self._packed_conversion, x.dtype, dtype),
         }
-        halves = [self._in_halves(x)] if name == "convert" else [y.data for y in operands]
+        halves = [cast(x, U16).data] if name == "convert" else [y.data for y in operands]
         words = self.each(forms[name], *(builder.bitcast(y, kind) for y in halves))
         return builder.bitcast(words, tile_type(dtype, x.shape))
 
-    def _in_halves(self, x: Tile) -> Any:
-        """Words whose halves each begin with the bits of a small integer."""
-        builder = self.builder
-        if x.dtype.bits == 8 and x.size % 4 == 0:
-            words = self.elements(builder.bitcast(x.data, vector_type(I32, x.size // 4)))
-            spread = (f"prmt.b32 $0, $1, 0, {selector};" for selector in ("0x4140", "0x4342"))
-            pairs = itertools.product(words, spread)
-            return self.vector([self.asm(text, "=r,r", I32, word) for word, text in pairs])
-        mask = I32(2**x.dtype.bits - 1)  # It lets the compiler drop the extension of the sign.
-        values = [builder.and_(builder.zext(value, I32), mask) for value in self.elements(x.data)]
-        return self.vector(
-            [
-                builder.or_(a, builder.shl(b, I32(16)))
-                for a, b in zip(values[::2], values[1::2], strict=True)
-            ]
-        )
+    def _packed_fma(self, dtype: ElementType, *operands: Any) -> Any:
+        words = (I32(_twice(x, dtype)) if isinstance(x, float) else x for x in operands)
+        return self.asm(f"fma.rn.{dtype}x2 $0, $1, $2, $3;", "=r,r,r,r", I32, *words)
+
+    def _packed_conversion(self, source: ElementType, dtype: ElementType, word: Any) -> Any:
+        """Two floats from a word whose halves each begin with the bits of a small integer."""
+        # From `unit` up a float counts in ones, so an integer can be put in its mantissa.
+        unit, top = 2.0 ** ml_dtypes.finfo(dtype.numpy).nmant, 1 << source.bits - 1
+        fma, bias = partial(self._packed_fma, dtype), top * (source.kind == "signed")
+
+        def counted(mask: int, start: float) -> Any:
+            constants = I32(mask * 0x10001), I32(_twice(start, dtype))
+            text = "lop3.b32 $0, $1, $2, $3, 0x6A;"  # a & b ^ c
+            return self.asm(text, "=r,r,r,r", I32, word, *constants)
+
+        if top < unit:
+            return fma(counted(2 * top - 1, unit + bias), 1.0, -unit - bias)
+        rest, high = counted(top - 1, unit), counted(top, unit)  # The top bit has no room.
+        return fma(high, -1.0, rest) if bias else fma(fma(high, 1.0, -2 * unit), 1.0, rest)
+
+    def load_floats(self, at: Address, shifts: Static, source: ElementType, to: ElementType) -> Any:
+        """One byte permutation gathers each pair from the loaded words, whichever hold it."""
+        builder, runs = self.builder, list(self.runs(at, exact=False))
+        places: dict[int, tuple[Any, int]] = {}
+        if shifts.size % 2 or any(run.length % 4 for run in runs):
+            return None
+        for run in runs:
+            loaded = builder.bitcast(self.load_run(at, run), vector_type(I32, run.length // 4))
+            words = self.elements(loaded)
+            places |= {member: (words[place // 4], place % 4) for member, place in run.members}
+        pairs = []
+        for first in range(0, shifts.size, 2):
+            (a, i), (b, j), (m, n) = places[first], places[first + 1], shifts.flat[first:][:2]
+            if m != n:
+                a, b, m = builder.lshr(a, I32(int(m))), builder.lshr(b, I32(int(n))), 0
+            pair = self.asm(f"prmt.b32 $0, $1, $2, {i | 4 + j << 8};", "=r,r,r", I32, a, b)
+            pairs.append(self._packed_conversion(source, to, builder.lshr(pair, I32(int(m)))))
+        return builder.bitcast(self.vector(pairs), tile_type(to, at.shape))
 
     def spans(self, offsets: list[int], at: Address, exact: bool) -> Iterator[tuple[int, int]]:
         """A vector is a power of two of elements, aligned to its own size."""
@@ -187,11 +214,11 @@ class CudaMachine(LlvmMachine):
         kind = pointer.type.pointee
         if isinstance(at.buffer, Shared) or not isinstance(kind, ir.VectorType):
             return super().read(at, pointer, size)
-        words, suffix, registers, letter = _words(size)
+        words, suffix, listed, letter = _words(size)
         is_input = isinstance(at.buffer, Input)
         # A streamed line is evicted first, and is fetched whole although a warp may use only half.
         hints = ".cs" * at.streaming + ".nc" * is_input + ".L2::128B" * at.streaming
-        text = f"ld.global{hints}{suffix} {registers}, [${len(words)}];"
+        text = f"ld.global{hints}{suffix} {listed}, [${len(words)}];"
         constraints = f"={letter}," * len(words) + ("l" if is_input else "l,~{memory}")
         result = ir.LiteralStructType(words) if len(words) > 1 else words[0]
         loaded = self.asm(
@@ -204,15 +231,14 @@ class CudaMachine(LlvmMachine):
     def write(self, at: Address, pointer: Any, vector: Any, size: int) -> None:
         if isinstance(at.buffer, Shared) or not isinstance(vector.type, ir.VectorType):
             return super().write(at, pointer, vector, size)
-        words, suffix, registers, letter = _words(size)
+        words, suffix, listed, letter = _words(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
         text, constraints = (
-            f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {registers};",
+            f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {listed};",
             f"{letter}," * len(words),
         )
         address = self.builder.ptrtoint(pointer, I64)
-        self.asm(text, constraints + "l,~{memory}", ir.VoidType(), *values, address, pure=False)
-        return None
+        return self.statement(text, constraints + "l,", *values, address)
 
     def atomic_run(self, at: Address, run: Run, combine: Any, operands: Sequence[Tile]) -> None:
         is_float_sum = (
@@ -223,11 +249,9 @@ class CudaMachine(LlvmMachine):
             return super().atomic_run(at, run, combine, operands)
         with self.only_if(self.wanted(at, run)):
             values = [self.element(operands[0].data, member) for member, _ in run.members]
-            text = f"red.global.add.v{run.length}.f32 [${run.length}], {_words(4 * run.length)[2]};"
+            text = f"red.global.add.v{run.length}.f32 [${run.length}], {registers(0, run.length)};"
             address = self.builder.ptrtoint(self.pointer(at, run, FLOAT), I64)
-            self.asm(
-                text, "f," * run.length + "l,~{memory}", ir.VoidType(), *values, address, pure=False
-            )
+            self.statement(text, "f," * run.length + "l,", *values, address)
         return None
 
     def atomic_add(self, pointer: Any, x: Tile) -> None:
@@ -235,8 +259,7 @@ class CudaMachine(LlvmMachine):
             return super().atomic_add(pointer, x)
         text, register = f"red.add.{x.dtype} [$0], $1;", "f" if x.dtype is F32 else "d"
         address = self.builder.ptrtoint(pointer, I64)
-        self.asm(text, f"l,{register},~{{memory}}", ir.VoidType(), address, x.data, pure=False)
-        return None
+        return self.statement(text, f"l,{register},", address, x.data)
 
     def shared_array(self, dtype: ElementType, size: int) -> Any:
         module, storage = self.builder.module, ir.ArrayType(I8, size * max(8, dtype.bits) // 8)
@@ -257,8 +280,29 @@ class CudaMachine(LlvmMachine):
         text = "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}"
         return self.each(lambda a: self.asm(text, "=r,r", I32, a, pure=False), cast(x, U32).data)
 
+    def any_in_block(self, x: Tile) -> Any:
+        count = self.call("llvm.nvvm.barrier0.or", I32, cast(x, U32).data)
+        return (Tile(U32, (), count) != 0).data
+
+    def release_next_kernel(self) -> None:
+        self.statement("griddepcontrol.launch_dependents;")
+
+    def prefetch(self, buffer: Buffer, start: Tile, size: Tile) -> None:
+        builder = self.builder
+        address = builder.add(builder.ptrtoint(buffer.data, I64), cast(start, U64).data)
+        with self.only_if(((size > 0) & (self.thread() == 0)).data):
+            self.statement("cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,", address, size.data)
+
+    def wait_for_earlier_kernels(self) -> None:
+        self.statement("griddepcontrol.wait;")
+
     def set_condition(self, handle: Tile, value: Tile) -> None:
         self.call("cudaGraphSetConditional", ir.VoidType(), handle.data, value.data)
+
+
+def _twice(value: float, dtype: ElementType) -> int:
+    """A word with a 16-bit float in both halves."""
+    return int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001
 
 
 def _words(size: int) -> tuple[list[Any], str, str, str]:
@@ -268,5 +312,8 @@ def _words(size: int) -> tuple[list[Any], str, str, str]:
     """
     if size <= 4:
         return [I32 if size == 4 else I16], f".b{8 * size}", "$0", "r" if size == 4 else "h"
-    registers = ", ".join(f"${i}" for i in range(size // 4))
-    return [I32] * (size // 4), f".v{size // 4}.b32", f"{{{registers}}}", "r"
+    return [I32] * (size // 4), f".v{size // 4}.b32", registers(0, size // 4), "r"
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from xlapy.codegen.language.arithmetic import minimum
 from xlapy.codegen.language.conversion import Type, from_bits, to_bits
 from xlapy.codegen.language.tile import (
     Address,
@@ -26,9 +27,20 @@ from xlapy.codegen.language.tile import (
     permute,
     positions,
 )
-from xlapy.hlo.element_type import PRED, U8, U32, U64
+from xlapy.hlo.element_type import PRED, S32, U8, U32, U64
 
-__all__ = ["atomic_update", "load", "overwrite", "set_condition", "shared_array", "store"]
+__all__ = [
+    "atomic_update",
+    "load",
+    "load_as",
+    "overwrite",
+    "prefetch",
+    "release_next_kernel",
+    "set_condition",
+    "shared_array",
+    "store",
+    "wait_for_earlier_kernels",
+]
 
 Lanes = Static | int
 
@@ -59,6 +71,25 @@ def load(
         return Tile(dtype, at.shape, machine().load(at))
     at, shift = _in_bytes(at)
     return from_bits(Tile(U8, at.shape, machine().load(at)) >> shift, dtype)
+
+
+def load_as(
+    buffer: Buffer,
+    start: Value,
+    element: Type,
+    lanes: Lanes = 0,
+    aligned: int = 1,
+    where: Value | None = None,
+    streaming: bool = False,
+) -> Tile:
+    """Loads small integers and converts them. A machine may do that without unpacking them."""
+    at, bits = address(buffer, start, lanes, aligned, where, streaming), buffer.dtype.bits
+    if aligned % (8 // bits) == 0:
+        shifts = np.broadcast_to(at.lanes * bits % 8, at.shape)
+        data = machine().load_floats(_in_bytes(at)[0], shifts, buffer.dtype, element.dtype)
+        if data is not None:
+            return Tile(element.dtype, at.shape, data)
+    return element(load(buffer, start, lanes, aligned, where, streaming))
 
 
 def store(
@@ -151,6 +182,23 @@ def _store_whole_bytes(at: Address, value: Tile) -> bool:
 def shared_array(element: Type, size: int) -> Buffer:
     """Memory that the threads of a block share."""
     return Shared(element.dtype, machine().shared_array(element.dtype, size))
+
+
+def release_next_kernel() -> None:
+    """Once all blocks have said this, the kernels that wait for this one may start."""
+    machine().release_next_kernel()
+
+
+def prefetch(buffer: Buffer, size: int, block: Tile, blocks: int) -> None:
+    """Asks L2 for a block's share of the first `size` bytes of a buffer."""
+    share = -(-size // 16 // blocks) * 16
+    start = cast(block, S32) * share
+    machine().prefetch(buffer, start, minimum(size // 16 * 16 - start, share))
+
+
+def wait_for_earlier_kernels() -> None:
+    """Before this, a kernel that has it may touch only its `Input`s."""
+    machine().wait_for_earlier_kernels()
 
 
 def set_condition(handle: Value, value: Tile) -> None:

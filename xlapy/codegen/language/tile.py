@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -55,6 +55,9 @@ class Machine:
     def load(self, at: Address) -> Any:
         """Elements of a buffer. Those that the mask leaves out have arbitrary values."""
 
+    def load_floats(self, at: Address, shifts: Static, source: ElementType, to: ElementType) -> Any:
+        """Small integers, at some bits of some bytes, as 16-bit floats. `None` is no shortcut."""
+
     def store(self, at: Address, value: Tile) -> None:
         """Writes the elements that the mask keeps."""
 
@@ -70,18 +73,40 @@ class Machine:
     def ballot(self, x: Tile) -> Any:
         """A u32 with a bit for each thread of the warp, set if its `x` is true."""
 
+    def any_in_block(self, x: Tile) -> Any:
+        """A barrier that also says whether the scalar `x` is true in any thread."""
+
     def copy_async(self, to: Address, source: Address) -> None:
-        """This and the five after it are described in `matrices.py`."""
+        """This and those after it, up to `recycle`, are described in `matrices.py`."""
 
     def commit_copies(self) -> None: ...
 
     def wait_for_copies(self, unfinished: int) -> None: ...
 
-    def start_product(self, totals: Tile, tall: Matrix, wide: Matrix) -> Any: ...
+    def box_barriers(self, count: int, boxes: int) -> Any: ...
+
+    def copy_box(self, to: Box, barrier: Barrier, source: Buffer, corner: list[Tile]) -> None: ...
+
+    def wait_for_boxes(self, barrier: Barrier, turn: Tile) -> None: ...
+
+    def start_product(
+        self, totals: Tile, tall: Matrix, wide: Matrix, metadata: Tile | None, fresh: bool
+    ) -> Any: ...
+
+    def start_product_of(self, totals: Tile, tall: Tile, wide: Matrix) -> Any: ...
+
+    def warp_product(self, totals: Tile, tall: Tile, wide: Tile) -> Any: ...
 
     def wait_for_products(self, totals: Tile, unfinished: int) -> Any: ...
 
     def recycle(self, shared: Buffer, dtype: ElementType) -> Any: ...
+
+    def release_next_kernel(self) -> None:
+        """This and the two after it are described in `memory.py`."""
+
+    def prefetch(self, buffer: Buffer, start: Tile, size: Tile) -> None: ...
+
+    def wait_for_earlier_kernels(self) -> None: ...
 
     def set_condition(self, handle: Tile, value: Tile) -> None:
         """Tells a conditional node of the CUDA graph which body to run, or whether to loop."""
@@ -114,12 +139,33 @@ class Input(Buffer):
     """A buffer that nothing writes while the kernel runs."""
 
 
+class Pending(Buffer):
+    """An input that an earlier kernel may write until `wait_for_earlier_kernels` returns."""
+
+
 class Output(Buffer):
     """A buffer that the kernel writes, and reads if it updates it in place."""
 
 
 class Shared(Buffer):
     """A buffer of which each block has its own."""
+
+
+class TensorMap(Buffer):
+    """An input, as the copy engine sees it. The runtime makes it from `Kernel.tensor_maps`."""
+
+
+class Box(NamedTuple):
+    """The shared memory that one copy fills."""
+
+    buffer: Buffer
+    start: Tile
+    size: int
+
+
+class Barrier(NamedTuple):
+    buffer: Buffer
+    number: Tile
 
 
 @dataclass(frozen=True)
@@ -147,6 +193,11 @@ class Matrix:
     start: Tile
     rows: int
     is_transposed: bool
+
+    @property
+    def following(self) -> Matrix:
+        """The slab after this one."""
+        return replace(self, start=self.start + self.rows * 1024 // self.buffer.dtype.bits)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tile, Any], Tile]:

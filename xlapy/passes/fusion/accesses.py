@@ -20,18 +20,30 @@ from dataclasses import dataclass, replace
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Instruction
-from xlapy.hlo.ops.movement import Rearrangement
-from xlapy.indexing import Constraint, Expression, Index, Interval, Variable, within
+from xlapy.indexing import (
+    Constraint,
+    Expression,
+    Index,
+    Interval,
+    Variable,
+    constant,
+    simplify,
+    within,
+)
 from xlapy.indexing.expression import variables_of
-from xlapy.passes.fusion.dot_plan import DotPlan
+from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
+from xlapy.passes.fusion.nest import find_nest
+from xlapy.passes.fusion.nested_plan import NestedPlan, PlannedNest, planned_nest
 from xlapy.passes.fusion.plans import ParallelPlan, Plan, ScanPlan, TeamPlan, UpdatePlan
 from xlapy.passes.fusion.reads import (
     SWEEPING,
     Guard,
+    Lane,
     Loaded,
     Read,
     apply_map,
     as_scan,
+    downstream,
     guard,
     locate,
     reads,
@@ -44,14 +56,11 @@ from xlapy.passes.fusion.reads import (
     swept_dims,
     unflatten,
 )
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.region import NoPlanError, Region
+from xlapy.passes.fusion.slabs import Operand, Staged, stage_slab
 
 MAX_EVALUATIONS = 600  # Numba's compile time grows faster than a kernel's length.
 MAX_DIVISIONS = 64  # In one index.
-
-
-class NoPlanError(Exception):
-    """A plan cannot run a region. The message is the reason."""
 
 
 @dataclass(frozen=True)
@@ -77,14 +86,6 @@ class Write:
         )
 
 
-@dataclass(frozen=True)
-class Staged:
-    """An operand on its way to the tensor cores. It is zero where its guard fails."""
-
-    read: Read
-    source: Read | None  # The input that it is a view of, if whole vectors can be copied from it.
-
-
 @dataclass
 class Accesses:
     region: Region
@@ -96,6 +97,7 @@ class Accesses:
     stages: list[list[Instruction]]
     write_sweep: int  # The stage whose sweep also writes, or one past the last.
     staged: list[Staged]
+    nest: PlannedNest | None
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -125,12 +127,14 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     stages = _stages(region, plan)
     stage_of = {x: number for number, stage in enumerate(stages) for x in stage}
     write_sweep = max(_last_stages(region, plan, stage_of), default=0)
-    writes = _writes(region, plan, write_sweep, stages)
+    nest = find_nest(region) if isinstance(plan, NestedPlan) else None
+    planned = planned_nest(nest, plan) if nest and isinstance(plan, NestedPlan) else None
+    writes = _nested_writes(planned) if planned else _writes(region, plan, write_sweep, stages)
     evaluated: dict[tuple[Instruction, Index], list[Read]] = {}
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
-    staged: list[Staged] = []
+    staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
         if x not in region.members:
@@ -139,16 +143,21 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             swept: Index = ()
             if isinstance(x.op, ops.Scatter):
                 raise NoPlanError("a scatter can only be the root of its kernel")
+            if planned and (own := _nested_reads(x, index, planned)) is not None:
+                evaluated[x, index] = []
+                pending += own
+                reached.add(x)
+                continue
             if x in stage_of and isinstance(plan, TeamPlan) and index == team_index(x, plan):
                 swept = team_sweep(x, plan, stage_of[x])
                 reached.add(x)
-            elif isinstance(plan, DotPlan) and (x, index) == (
-                last_product(region),
+            elif isinstance(plan, DotPlan | SkinnyPlan) and (x, index) == (
+                product,
                 *plan.positions,
             ):
-                staged = [_staged(x, side, region, plan) for side in range(2)]
+                staged, wanted = _operands(x, region, plan)
                 evaluated[x, index] = []
-                pending += [operand.read for operand in staged]
+                pending += wanted
                 reached.add(x)
                 continue
             elif _is_carried(x, index, plan):
@@ -164,31 +173,47 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             _check_size(region, len(evaluated), index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
-    if isinstance(plan, DotPlan) and not reached:
+    if isinstance(plan, ProductPlan) and not reached:
         raise NoPlanError("the product is not read at the block's own tile")
     stages = [[x for x in stage if x in reached] for stage in stages or [region.ordered]]
     read = {x: list(indices) for x, indices in loads.items()}
-    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep, staged)
+    if planned:
+        staged = planned.streamed
+        read |= {x: [s.read.index for s in slabs] for (x, _), slabs in planned.planes.items()}
+    return Accesses(region, plan, writes, evaluated, read, stages, write_sweep, staged, planned)
 
 
 def last_product(region: Region) -> Instruction | None:
     return next((x for x in reversed(region.ordered) if isinstance(x.op, ops.Contraction)), None)
 
 
-def _staged(x: Instruction, side: int, region: Region, plan: DotPlan) -> Staged:
-    staging, (y, index, padded) = plan.stagings[side], reads(x, *plan.staged_index(side))[0][side]
-    read = Read(y, index, guard([*padded, within(staging.swept, math.prod(plan.swept))]))
-    while y in region.members and isinstance(y.op, Rearrangement):
-        y, index, _ = reads(y, index).operands[0]
-    if y in region.members or y.array.dtype is not plan.dtype:
-        return Staged(read, None)
-    offset, inside = locate(index, y.array.dims)
-    where = guard([*read.where, *inside])
-    (lane,) = (atom for atom, factor in staging.place.terms if factor == 1)
-    rest, vector = offset - lane, lane.range.size
-    is_whole = all(n % vector == 0 for n in (rest.constant, *(k for _, k in rest.terms)))
-    is_whole &= lane not in variables_of([rest, *(c.expression for c in where)])
-    return Staged(read, Read(y, index, where) if is_whole else None)
+def _operands(x: Instruction, region: Region, plan: ProductPlan) -> tuple[list[Staged], list[Read]]:
+    """The slabs of a product, and all that a thread reads for it."""
+    operands = [plan.operand(x, side) for side in range(2)]
+    if isinstance(plan, SkinnyPlan):
+        return [], [operand.at(*plan.share(side)) for side, operand in enumerate(operands)]
+    assert isinstance(plan, DotPlan)
+    metadata = []
+    if plan.is_sparse:
+        lines, length, _ = dense = operands[plan.tall]
+
+        def value(line: Expression, swept: Expression) -> Read:
+            y, index, _ = dense.element(line, constant(0))
+            return Read(y.operands[0], (*index[:-1], swept))
+
+        operands[plan.tall], metadata = Operand(lines, length // 2, value), [metadata_read(x, plan)]
+    staged = [
+        stage_slab(s, operands[side], region, in_boxes=plan.in_boxes) for side, s in plan.slabs
+    ]
+    return staged, [operand.read for operand in staged] + metadata
+
+
+def metadata_read(x: Instruction, plan: DotPlan) -> Read:
+    """What sparse tensor cores want of a thread at a step: for its two rows, two words each."""
+    word = plan.step * 8 + Lane("pair", 2, 0) * 4 + plan.thread % 4
+    line = plan.corner[1 + plan.tall] + plan.fragment[0]
+    y, index, _ = plan.operand(x, plan.tall).element(line, constant(0))
+    return Read(y.operands[1], (*index[:-1], simplify(word)))
 
 
 def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
@@ -252,7 +277,9 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     if isinstance(plan, TeamPlan):
         return [_team_write(x, plan, sweep, stages) for x in region.outputs]
     assert isinstance(plan, ParallelPlan)
-    known = _downstream(region, plan) if isinstance(plan, DotPlan) else {}
+    known = {}
+    if isinstance(plan, ProductPlan) and (product := last_product(region)):
+        known = downstream(region, {product: (plan.positions[0], plan.inside(plan.positions[0]))})
     if any(x not in known and x.array.size != math.prod(plan.dims) for x in region.outputs):
         raise NoPlanError("its outputs differ in size")
     return [
@@ -262,20 +289,36 @@ def _writes(region: Region, plan: Plan, sweep: int, stages: list[list[Instructio
     ]
 
 
-def _downstream(region: Region, plan: DotPlan) -> dict[Instruction, tuple[Index, Guard]]:
-    """Where a thread's elements of the product end up, if the epilogue moves or crops them."""
-    (position,) = plan.positions
-    known = {x: (position, plan.inside(position)) for x in [last_product(region)] if x}
-    for x in region.ordered:
-        if y := next((y for y in x.operands if y in known), None):
-            index, where = known[y]
-            if isinstance(x.op, ops.Transpose):
-                known[x] = tuple(index[axis] for axis in x.op.permutation), where
-            elif isinstance(x.op, ops.Slice) and reads(x, index).operands[0].index == index:
-                known[x] = index, guard([*where, *locate(index, x.array.dims)[1]])
-            elif isinstance(x.op, ops.Pointwise | ops.Reshape) and x.array.size == y.array.size:
-                known[x] = reshaped(index, y.array.dims, x.array.dims), where
-    return known
+def _nested_writes(planned: PlannedNest) -> list[Write]:
+    plan, writes = planned.plan, []
+    for x, (index, where) in planned.nest.writes.items():
+        point = planned.point(planned.row, constant(0), plan.fragment[1])
+        constraints = [within(planned.row, planned.lines), *(c.substitute(point) for c in where)]
+        if planned.nest.outer in planned.nest.sources(Read(x, index)):
+            constraints.append(within(plan.fragment[1], plan.lines[1 - plan.tall]))
+        else:  # All four threads of a quad have a row's totals.
+            constraints.append(Constraint(plan.thread % 4, Interval(0, 0)))
+        writes.append(_write(x, substituted(index, point), guard(constraints)))
+    return writes
+
+
+def _nested_reads(x: Instruction, index: Index, planned: PlannedNest) -> list[Read] | None:
+    """What `x` reads, if the nested schedule computes it in its own way."""
+    nest = planned.nest
+    if x in nest.inner:
+        if planned.plan.step not in variables_of(index):
+            raise NoPlanError(f"{x.name} does not move on with the keys")
+        return [staged.read for staged in (*planned.row_sides[x], *planned.key_sides[x])]
+    if x in nest.totals:
+        values = [staged.read for staged in planned.values] if x is nest.outer else []
+        return [planned.at(nest.totals[x].term), *values]
+    if x in nest.weights:
+        return [planned.at(nest.weights[x])]
+    if x in nest.deferred:
+        operands = reads(x, index).operands
+        factor = next(own[nest.deferred[x]] for (y, _), own in nest.edges.items() if y is x)
+        return [operands[1 - nest.deferred[x]], planned.at(factor, key=constant(0))]
+    return None
 
 
 def _write(x: Instruction, index: Index, where: Guard) -> Write:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -20,14 +20,14 @@ from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
 from xlapy.passes.fusion import cost_model
 from xlapy.passes.fusion.accesses import (
-    NoPlanError,
     geometry,
     last_product,
     trace_accesses,
     updater,
 )
-from xlapy.passes.fusion.dot_plan import PANEL
-from xlapy.passes.fusion.dot_planner import dot_plans, product_lines, suits_dot_schedule
+from xlapy.passes.fusion.dot_planner import product_lines, product_plans
+from xlapy.passes.fusion.nest import find_nest
+from xlapy.passes.fusion.nested_plan import FEWEST_KEYS, nested_plans
 from xlapy.passes.fusion.plans import (
     ColumnPlan,
     LoopPlan,
@@ -41,7 +41,8 @@ from xlapy.passes.fusion.plans import (
     power_of_two,
 )
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.region import NoPlanError, Region
+from xlapy.passes.fusion.slabs import PANEL
 from xlapy.passes.fusion.work import KernelWork, count_work, unreshaped
 from xlapy.program import MAX_ARGUMENTS
 
@@ -70,6 +71,7 @@ _shared = lru_cache(maxsize=1 << 10)(lambda plan: plan)
 class Planner:
     def __init__(self, device: DeviceDescription, options: Options) -> None:
         self.device, self.options = device, options
+        self.uses_tensor_cores = device.is_gpu and "tensor_cores" not in options.disable
         self._outcomes: dict[Hashable, Estimate | str] = {}
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
@@ -79,7 +81,7 @@ class Planner:
         structure = self._structure(region)
         if structure not in self._outcomes:
             try:
-                self._outcomes[structure] = self._cheapest(region)
+                self._outcomes[structure] = self.ranked(region)[0]
             except NoPlanError as error:
                 self._outcomes[structure] = str(error)
         if isinstance(outcome := self._outcomes[structure], str):
@@ -97,33 +99,42 @@ class Planner:
         aliases = [place.get(unreshaped(x)) for x in region.inputs]
         return *members, tuple(aliases), tuple(map(place.get, region.outputs))
 
-    def _cheapest(self, region: Region) -> Estimate:
+    def ranked(self, region: Region, *, every: bool = False) -> list[Estimate]:
+        """The plans that can run a region, cheapest first. The autotuner asks for `every` one."""
         if len(region.inputs) + len(region.outputs) > MAX_ARGUMENTS:
             raise NoPlanError(f"the kernel would take more than {MAX_ARGUMENTS} buffers")
         estimates, reason = [], ""
-        for plan in dict.fromkeys(map(_shared, self.candidates(region))):
+        for plan in dict.fromkeys(map(_shared, self.candidates(region, every=every))):
             try:
                 estimates.append(self.price(region, plan))
             except NoPlanError as error:
                 reason = reason or str(error)
         if not estimates:
             raise NoPlanError(reason)
-        return min(estimates, key=lambda estimate: estimate.seconds)
+        return sorted(estimates, key=lambda estimate: estimate.seconds)
 
     def price(self, region: Region, plan: Plan) -> Estimate:
         work = count_work(trace_accesses(region, plan), self.device)
+        if work.shared_bytes > self.device.shared_bytes:
+            raise NoPlanError(f"it would need {work.shared_bytes} bytes of shared memory")
         return Estimate(
             plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
         )
 
-    def candidates(self, region: Region) -> Iterator[Plan]:
+    def candidates(self, region: Region, *, every: bool) -> Iterator[Plan]:
         width = self.vector_width(region)
         if x := updater(region):
             yield from self.update_plans(x, width)
             return
-        if (x := last_product(region)) and suits_dot_schedule(x, self.device):
-            yield from dot_plans(x, region, width, self.device, tf32=self.options.tf32)
-            if min(*product_lines(x), geometry(x)[1]) >= PANEL:
+        if plans := self.nested_plans(region):
+            yield from plans
+            return
+        if (x := last_product(region)) and self.uses_tensor_cores:
+            products = product_plans(
+                x, region, width, self.device, tf32=self.options.tf32, every=every
+            )
+            yield from products
+            if products and min(*product_lines(x), geometry(x)[1]) >= PANEL:
                 return  # Nothing else comes near, so it is not worth pricing.
         sweeping = [x for x in region.ordered if isinstance(x.op, SWEEPING)]
         for x in sweeping:
@@ -140,11 +151,23 @@ class Planner:
                 yield from self.loop_plans(x.array.dims, width, x.op.axis, len(x.operands))
         for x in sweeping:
             if isinstance(x.op, ops.Contraction) and x.array.size == math.prod(dims):
-                yield from self.product_plans(x.array)
+                yield from self.patch_products(x.array)
         if any(isinstance(x.op, ops.Transpose) for x in region.members):
             yield from self.transpose_plans(dims, width)
         elif len(dims) > 1 and dims[-1] % width and not self.device.is_gpu:
             yield TransposePlan(dims, len(dims) - 2, 1, threads=1, repeats=1, width=width)
+
+    def nested_plans(self, region: Region) -> Sequence[Plan]:
+        if not self.uses_tensor_cores or "nests" in self.options.disable:
+            return []
+        try:
+            nest = find_nest(region)
+            is_wide = nest and math.prod(v.range.size for v in nest.keys) >= FEWEST_KEYS
+            return (
+                nested_plans(nest, self.device, tf32=self.options.tf32) if nest and is_wide else []
+            )
+        except NoPlanError:
+            return []  # Any other schedule still can, a thread at a time.
 
     def vector_width(self, region: Region) -> int:
         """How many elements fill a vector, in the type that most of the traffic has."""
@@ -191,7 +214,7 @@ class Planner:
             rows, lanes = (4, min(width, 8)) if self.device.is_gpu else (side, side)
             yield self.patch_plan(dims, axis, rows, lanes, 256)
 
-    def product_plans(self, result: Shape) -> Iterator[Plan]:
+    def patch_products(self, result: Shape) -> Iterator[Plan]:
         dims = result.dims
         for axis in (axis for axis, size in enumerate(dims[:-1]) if size > 1):
             if self.device.is_gpu:

@@ -19,11 +19,13 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.elementwise import FUNCTIONS
+from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
-from xlapy.passes.fusion.dot_plan import VECTORS, DotPlan
+from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
+from xlapy.passes.fusion.nested_plan import PlannedNest
 from xlapy.passes.fusion.plans import TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
@@ -34,10 +36,12 @@ from xlapy.passes.fusion.reads import (
     result_shape,
     split_lanes,
 )
+from xlapy.passes.fusion.slabs import PANEL, VECTORS
 
 SECTOR_BYTES = 32
 LINE_BYTES = 128
 SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
+STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
 
@@ -76,9 +80,9 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
         if isinstance(v, Lane):
             point[v] = np.arange(v.range.size).reshape(-1, *[1] * v.axis)
         elif v.name == "thread":
-            point[v] = np.arange(threads).reshape(-1, 1, 1)
+            point[v] = np.arange(threads).reshape(-1, 1, 1, 1)
     starts, pattern = np.broadcast_arrays(
-        start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1))
+        start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1, 1))
     )[:2]
     addresses = (starts + pattern).reshape(threads, -1) * bits // 8
     # Lanes move together if they have the same start and lie in one vector.
@@ -120,6 +124,8 @@ def _flops(x: Instruction) -> float:
         return sum(_flops(y) for y in x.op.combiner.graph)
     if isinstance(x.op, CHOOSING):
         return len(x.operands)
+    if isinstance(x.op, Densify):
+        return 6
     return slowdown if isinstance(x.op, ops.Pointwise | ops.Contraction | ops.Iota) else 0
 
 
@@ -129,6 +135,10 @@ def _footprint(index: Index, shape: Shape) -> int:
     box = math.prod(min(i.range.size, size) for i, size in zip(index, shape.dims, strict=True))
     variables = (v for v in variables_of(index) if not v.name.startswith("rt"))
     return min(box, math.prod(v.range.size for v in variables))
+
+
+def is_read_whole(x: Instruction, accesses: Accesses) -> bool:
+    return sum(_footprint(index, x.array) for index in accesses.loads.get(x, ())) >= x.array.size
 
 
 def unreshaped(x: Instruction) -> Instruction:
@@ -219,15 +229,61 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         l2_bytes=l2_bytes,
         cache_lines=cache_lines,
     )
+    if accesses.nest:
+        return _with_nest(work, accesses.nest)
+    if isinstance(plan, SkinnyPlan):
+        return _with_warp_products(work, plan)
     return _with_pipeline(work, accesses, plan) if isinstance(plan, DotPlan) else work
+
+
+def _with_nest(work: KernelWork, planned: PlannedNest) -> KernelWork:
+    plan, nest = planned.plan, planned.nest
+    scores, columns = plan.keys // 2, plan.tile[1 - plan.tall]
+    slabs = [s.slab for group in (*planned.key_sides.values(), planned.values) for s in group]
+    products = plan.steps * plan.rows * sum(slab.lines for slab in slabs) * PANEL
+    is_computed = any(not s.source and not s.boxes for s in planned.streamed)
+    exponentials = sum(x.op.opcode == "exponential" for x, _ in nest.edges)
+    # The totals take an instruction a term. An exponential here takes two, not its usual cost.
+    each = (
+        len(nest.totals)
+        + exponentials * 2
+        - sum(
+            _flops(x)
+            for x, _ in nest.edges
+            if x.op.opcode == "exponential" and x not in nest.weights
+        )
+    )
+    flops = work.flops + plan.steps * (scores * each + columns // 2 + STEP_OVERHEAD)
+    fma = 0 if plan.on_tensor_cores else products / plan.threads
+    return replace(
+        work,
+        registers=min(
+            255, 32 + scores * (len(nest.inner) + len(planned.planes) // 2) + columns // 2
+        ),
+        flops=flops + fma,
+        round_trips=work.round_trips + 2 + plan.steps * (1 if is_computed else 0.5 / plan.ahead),
+        barriers=3 * plan.steps,
+        l2_bytes=work.l2_bytes / 2,
+        shared_bytes=planned.shared_bytes + 4 * plan.steps,
+        tensor_products=products * plan.on_tensor_cores,
+    )
+
+
+def _with_warp_products(work: KernelWork, plan: SkinnyPlan) -> KernelWork:
+    products = plan.tile[plan.tall] * max(8, plan.tile[1 - plan.tall])
+    return replace(
+        work,
+        registers=min(255, 48 + products // 32 + plan.terms * plan.tile[plan.tall] // 32),
+        flops=work.flops / 2,  # Its arithmetic is on packed pairs.
+        round_trips=work.round_trips + plan.steps,
+        tensor_products=2 * plan.steps * plan.depth * products * plan.dtype.bits / 16,
+    )
 
 
 def _with_pipeline(work: KernelWork, accesses: Accesses, plan: DotPlan) -> KernelWork:
     tall, wide = plan.tile[plan.tall], plan.tile[1 - plan.tall]
     # A copy is waited for some steps after it began, but a prologue waits for its loads at once.
-    computed = [
-        n for n, staged in zip(plan.tile, accesses.staged, strict=True) if not staged.source
-    ]
+    computed = [s.slab.lines for s in accesses.staged if not s.source and not s.boxes]
     waits = plan.steps * (1.5 if computed else 1 / plan.ahead)
     totals = tall * wide // plan.threads * plan.total_type.bits // 32
     work = replace(

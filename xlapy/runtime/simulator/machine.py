@@ -8,12 +8,13 @@ indexing, masking and synchronisation, not the last bit of its `exp`.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
-from xlapy.codegen.language.tile import COMPARISONS, Address, Machine, Shared, Static, Tile
+from xlapy.codegen.language.tile import COMPARISONS, Address, Input, Machine, Shared, Static, Tile
 from xlapy.errors import KernelFaultError
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.ops.conversion import Convert
@@ -44,6 +45,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "shift-right": np.right_shift,
     "copy-sign": np.copysign,
     "fma": _fma,
+    "power-of-two": np.exp2,
 }
 
 
@@ -54,13 +56,20 @@ class Lockstep(Machine):
         self.kernel, self.blocks, self.barriers = kernel, blocks, barriers
         self.ids = np.arange(blocks.start * kernel.threads, blocks.stop * kernel.threads)
         self.mask = np.ones(self.ids.size, bool)  # The threads that run the current statement.
-        self.line = 0
+        self.line, self.has_waited = 0, not kernel.starts_early
 
     def fault(self, thread: int, problem: str) -> NoReturn:
         block, thread = divmod(thread, self.kernel.threads)
         statement = self.kernel.source.splitlines()[self.line - 1].strip()
         place = f"{self.kernel.name}, line {self.line}, block {block}, thread {thread}"
         raise KernelFaultError(f"{place}: {problem}\n    {statement}")
+
+    @contextmanager
+    def only(self, threads: Any) -> Iterator[None]:
+        """For work that some threads do whichever of them run the current statement."""
+        outer, self.mask = self.mask, threads
+        yield
+        self.mask = outer
 
     def constant(self, values: Static, dtype: ElementType) -> Any:
         return values.astype(_register_type(dtype))[..., None]
@@ -92,6 +101,12 @@ class Lockstep(Machine):
         places = starts + np.broadcast_to(at.lanes[..., None], shape)[wanted]
         who = Threads(
             np.broadcast_to(self.ids, shape)[wanted], self.kernel.threads, self.barriers, self.fault
+        )
+        is_early = not self.has_waited and not isinstance(at.buffer, Input | Shared)
+        who.forbid(
+            np.full(places.size, is_early),
+            f"an earlier kernel may still use {memory.name}[{{}}]",
+            places,
         )
         size = array.size // (len(self.blocks) if isinstance(at.buffer, Shared) else 1)
         who.forbid((places < 0) | (places >= size), f"{memory.name}[{{}}] is out of bounds", places)
@@ -151,6 +166,14 @@ class Lockstep(Machine):
         self._require_together(WARP, "a vote in which a part of the warp takes no part")
         flags = np.broadcast_to(x.data, (*x.shape, self.ids.size))
         return np.repeat(np.packbits(flags, -1, "little").view(np.uint32), WARP, -1)
+
+    def any_in_block(self, x: Tile) -> Any:
+        self.syncthreads()
+        flags = np.broadcast_to(x.data, self.ids.shape).reshape(len(self.blocks), -1)
+        return np.repeat(flags.any(1), self.kernel.threads)
+
+    def wait_for_earlier_kernels(self) -> None:
+        self.has_waited = bool(self.mask.all())
 
     def syncthreads(self) -> None:
         arrived = self._require_together(
