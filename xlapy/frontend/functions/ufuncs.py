@@ -117,7 +117,8 @@ def _operator(ufunc: np.ufunc, *inputs: Value) -> Any:
     if ufunc in (np.equal, np.not_equal) and any(x is None for x in inputs):
         return NotImplemented
     if not all(map(is_weak, inputs)):
-        return call(ufunc, *inputs)
+        is_square = ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2
+        return call(np.square, inputs[0]) if is_square else call(ufunc, *inputs)  # As NumPy does.
     # Python's own arithmetic: a bool counts as an integer, and the result is a Python number.
     is_logic = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
     numbers = [x if is_logic or lift(x).dtype != bool else lift(x, int) for x in inputs]
