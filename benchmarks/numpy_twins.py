@@ -19,11 +19,11 @@ F32 = np.float32
 
 
 def gelu(x):
-    return x * (0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    return x * (0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))))
 
 
 def relu(x):
-    return np.where(x > 0, x, 0)
+    return np.maximum(x, 0)
 
 
 def shifted(x):
@@ -67,7 +67,7 @@ def column_sum(x):
 
 
 def transpose_add(x, y):
-    return np.maximum(2 * x.T + y, 0)
+    return relu(2 * x.T + y)
 
 
 def rope(x, cos, sin):

@@ -83,7 +83,7 @@ def load(model):
             branch = branch.setdefault(key, {})
         branch[last] = array
     config = json.loads((folder / files[1]).read_text())
-    return params, config, Tokenizer.from_file(str(folder / files[2]))
+    return params, config, Tokenizer.from_file(str(folder / files[2])).compile()
 
 
 def main():

@@ -50,6 +50,7 @@ RULES: list[rewrite.Rule] = []
 rule = partial(rewrite.rule, RULES)
 
 SHORT_REDUCTION = 4
+SHORTEST_PATTERN = 4  # Fewer elements along an axis form a pattern by chance.
 
 
 def _is(x: Instruction, value: object) -> bool:
@@ -90,6 +91,42 @@ def uniform_constant_is_broadcast(x: Instruction) -> Instruction | None:
         if x.op.data == first.tobytes() * x.array.size:
             return builder.full(x, x.array, first[0])
     return None
+
+
+@rule("c = s32[1,4] constant({{3, 5, 7, 9}})")
+def progression_is_iota(x: Instruction) -> Instruction | None:
+    """What `np.arange` made before tracing. Later passes can reason about an iota's values."""
+    if not isinstance(x.op, Constant) or x.array.dtype not in (S32, S64):
+        return None
+    values = x.op.value.reshape(-1)
+    if values.size < SHORTEST_PATTERN or values.size != max(x.array.dims):
+        return None
+    steps = np.diff(values)
+    if (steps != steps[0]).any():
+        return None
+    line = builder.iota(x, [values.size], 0, x.array.dtype) * int(steps[0]) + int(values[0])
+    return reshape(line, x.array.dims)
+
+
+@rule("c = f32[4,4] constant({{0,-9,-9,-9}, {0,0,-9,-9}, {0,0,0,-9}, {0,0,0,0}})")
+def triangular_constant_is_comparison(x: Instruction) -> Instruction | None:
+    """A causal mask that was made before tracing then takes no memory, and shows its shape."""
+    dims = [size for size in x.array.dims if size != 1] if isinstance(x.op, Constant) else []
+    if not isinstance(x.op, Constant) or len(dims) != 2 or min(dims) < SHORTEST_PATTERN:
+        return None
+    values = x.op.value.reshape(dims)
+    below, above = values[-1, 0], values[0, -1]
+    edge = np.concatenate([values[:0:-1, 0], values[0]])  # One element of each diagonal.
+    with np.errstate(invalid="ignore"):
+        offset = int((edge == below).sum()) - dims[0]
+    if np.where(np.tri(*dims, offset, bool), below, above).tobytes() != x.op.data:
+        return None
+    rows, columns = (broadcast(builder.iota(x, [dims[a]], 0), dims, [a]) for a in (0, 1))
+    is_below = builder.compare("GE", rows + offset, columns)
+    if x.array.dtype is PRED:
+        return reshape(is_below if below else ~is_below, x.array.dims)
+    choices = (builder.constant(x, value) for value in (below, above))
+    return reshape(builder.select(is_below, *choices), x.array.dims)
 
 
 @rule("c = f32[] constant(2); b = f32[2,3] broadcast(c), dimensions={}; y = f32[6] reshape(b)")

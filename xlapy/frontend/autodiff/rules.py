@@ -115,7 +115,24 @@ def accumulate(total: Instruction, term: Instruction) -> Instruction:
             zero
         ) == 0 and linear.is_sum(add):
             return make(term.op, total, *rest)
-    return total + term
+    return _abutting(total, term) or _abutting(term, total) or total + term
+
+
+def _abutting(first: Instruction, second: Instruction) -> Instruction | None:
+    """The cotangents of neighbouring slices, such as a split makes, are joined and not added."""
+    match first, second:
+        case Instruction(ops.Pad(p), [a, y]), Instruction(ops.Pad(q), [b, z]):
+            axes = [axis for axis in range(len(p)) if p[axis] != q[axis]]
+            if len(axes) != 1 or any(builder.constant_value(fill) != 0 for fill in (y, z)):
+                return None
+            (axis,), ((low, _, gap), (start, high, other_gap)) = axes, (p[axes[0]], q[axes[0]])
+            rest = [x.array.dims[:axis] + x.array.dims[axis + 1 :] for x in (a, b)]
+            if gap or other_gap or start != low + a.array.dims[axis] or rest[0] != rest[1]:
+                return None
+            parts = [x.operands if x.op == ops.Concatenate(axis) else (x,) for x in (a, b)]
+            padding = (*p[:axis], (low, high, 0), *p[axis + 1 :])
+            return make(ops.Pad(padding), builder.concatenate(parts[0] + parts[1], axis), y)
+    return None
 
 
 def _reduce(y: Instruction, op: ops.Reduce, g: Instruction) -> Cotangents | None:

@@ -84,6 +84,13 @@ def lift(x: Value, dtype: Any = None) -> Any:
 
 def _converted(x: Tracer, dtype: ElementType) -> Tracer:
     value = x.instruction
+    if not x.is_weak and (fill := builder.constant_value(value)) is not None:
+        with np.errstate(all="ignore"):  # It stays a constant, which `power` for one looks for.
+            return Tracer(
+                builder.full(
+                    value, value.array.with_dtype(dtype), ops.Convert(dtype).evaluate(fill)
+                )
+            )
     if x.is_weak and x.dtype.kind == "i" and dtype.is_integer:
         low, high = dtype.limits[0], min(dtype.limits[1], 2**63 - 1)
         fits = builder.compare("GE", value, low) & builder.compare("LE", value, high)

@@ -137,8 +137,7 @@ def arange(*arguments: Any, **keywords: Any) -> Any:
 
 
 def _band(compare: Callable[..., Any], rows: int, columns: int | None, k: int) -> Any:
-    dims = rows, rows if columns is None else columns
-    return compare(iota(dims, 0) + k, iota(dims, 1))
+    return compare(iota([rows], 0)[:, None] + k, iota([rows if columns is None else columns], 0))
 
 
 @registers(np.eye)

@@ -30,6 +30,8 @@ from xlapy.frontend.functions.base import (
 from xlapy.frontend.functions.ufuncs import UFUNCS, formula
 from xlapy.frontend.tracer import Tracer
 from xlapy.hlo import builder, ops
+from xlapy.hlo.graph import Instruction
+from xlapy.hlo.ops.reduction import simple_combiner
 from xlapy.runtime.operators import COMPARISONS
 
 _OPCODES: dict[Any, str] = {
@@ -174,8 +176,30 @@ def _power(x: Value, y: Value) -> Any:
     if exponent in (0.5, -1):
         return np.sqrt(x) if exponent > 0 else 1 / x
     if exponent == -0.5:  # Unlike `rsqrt`, a power takes -0 to +inf, and -inf to 0.
-        return primitive("rsqrt", np.where(x == -np.inf, np.inf, x + 0.0))
+        is_safe = _has_no_minus(x.instruction)
+        return primitive("rsqrt", x if is_safe else np.where(x == -np.inf, np.inf, x + 0.0))
     return primitive("power", x, y)
+
+
+def _has_no_minus(x: Instruction, depth: int = 12) -> bool:
+    """Whether `x` is plainly neither negative nor -0, as a mean of squares is."""
+    if (fill := builder.constant_value(x)) is not None:
+        return not np.signbit(fill)
+    if x.op.opcode in ("abs", "exponential") or (
+        x.op.opcode == "multiply" and len({*x.operands}) < 2
+    ):
+        return x.array.dtype.is_float
+    is_sum = isinstance(x.op, ops.Reduce) and simple_combiner(x.op.combiner) == "add"
+    keeps = is_sum or x.op.opcode in (
+        "add",
+        "multiply",
+        "divide",
+        "broadcast",
+        "reshape",
+        "convert",
+    )
+    keeps &= x.array.dtype.is_float and depth > 0
+    return keeps and all(_has_no_minus(y, depth - 1) for y in x.operands)
 
 
 def _repeated_product(x: Value, count: int) -> Any:

@@ -23,6 +23,7 @@ from xlapy.frontend.functions.base import (
     common_dims,
     element_type,
     lift,
+    part,
     require_default,
     stand_in,
     stretch,
@@ -159,6 +160,12 @@ def _windows(x: Instruction, axis: int, size: int) -> Instruction:
     return builder.move_axis(builder.slice_axis(taps, -1, 0, length - size + 1), -1, axis)
 
 
+def _like_split(function: Any, ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    (axis,) = axes_of(ary, axis)
+    pieces = function(np.arange(np.shape(ary)[axis]), np.asarray(indices_or_sections))
+    return [part(ary, axis, slice(p[0], p[-1] + 1) if p.size else slice(0)) for p in pieces]
+
+
 def _about(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """A function that looks only at shapes and types."""
     return function(*(stand_in(x) if isinstance(x, Tracer) else x for x in arguments), **keywords)
@@ -180,8 +187,8 @@ _register_each(_like_transpose, np.transpose, np.ndarray.transpose, np.swapaxes,
 _register_each(_like_transpose, np.rollaxis, np.matrix_transpose, np.linalg.matrix_transpose)
 _register_each(_about, np.shape, np.ndim, np.size, np.result_type, np.can_cast)
 _register_each(_about, np.iscomplexobj, np.isrealobj)
-_register_each(_as_written, np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
-_register_each(_as_written, np.flip)
+_register_each(_as_written, np.hsplit, np.vsplit, np.dsplit, np.unstack, np.flip)
+_register_each(_like_split, np.split, np.array_split)
 registers(np.fliplr)(lambda m: np.flip(m, 1))
 registers(np.flipud)(lambda m: np.flip(m, 0))
 registers(np.ndarray.conj, np.ndarray.conjugate)(lambda a: np.conj(a) if a.dtype.kind == "c" else a)
