@@ -12,6 +12,7 @@ XLA counterpart: AlgebraicSimplifier and TupleSimplifier.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from functools import partial
 
@@ -50,6 +51,7 @@ RULES: list[rewrite.Rule] = []
 rule = partial(rewrite.rule, RULES)
 
 SHORT_REDUCTION = 4
+LARGE_UPDATE = 0.75  # Of an array. A smaller one is better made in place.
 SHORTEST_PATTERN = 4  # Fewer elements along an axis form a pattern by chance.
 
 
@@ -225,6 +227,35 @@ def dynamic_slice_at_constant_is_slice(x: Instruction) -> Instruction | None:
                 ranges.append((first, first + size, 1))
             return make(Slice(tuple(ranges)), y)
     return None
+
+
+@rule(
+    "x = f32[9,16] parameter(0); u = f32[8,14] parameter(1); i = s32[] constant(1);"
+    "y = f32[9,16] dynamic-update-slice(x, u, i, i)"
+)
+def large_update_is_concatenation(x: Instruction) -> Instruction | None:
+    """A stencil writes all but a border. Its own pass over the result beats a copy and an update."""
+    match x:
+        case Instruction(DynamicUpdateSlice(), [y, update, *starts]):
+            places = [constant_value(start) for start in starts]
+            if any(at is None for at in places) or update.array.size <= LARGE_UPDATE * y.array.size:
+                return None
+            sizes = zip(places, update.array.dims, y.array.dims, strict=True)
+            spans = [(first := min(max(int(at), 0), m - n), first + n) for at, n, m in sizes]
+            return _surrounded(y, update, spans, 0)
+    return None
+
+
+def _surrounded(
+    x: Instruction, middle: Instruction, spans: list[tuple[int, int]], axis: int
+) -> Instruction:
+    """`x` with `middle` between the given bounds of each axis from `axis` on."""
+    if axis == x.array.rank:
+        return middle
+    bounds = itertools.pairwise([0, *spans[axis], x.array.dims[axis]])
+    before, inner, after = (builder.slice_axis(x, axis, *pair) for pair in bounds)
+    parts = before, _surrounded(inner, middle, spans, axis + 1), after
+    return builder.concatenate([part for part in parts if part.array.size], axis)
 
 
 @rule("x = f32[] parameter(0); c = f32[] constant(-inf); y = f32[] maximum(c, x)")
