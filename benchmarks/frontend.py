@@ -131,7 +131,8 @@ def programs(options: argparse.Namespace) -> bool:
         arguments, compiled = list(inputs()), xlapy.jit(function, backend="cpu")
         contenders = [Contender(name, f, [arguments], lambda _: None) for f in (function, compiled)]
         expected, got = ([*map(np.array, jax.tree.leaves(c.run(1)))] for c in contenders)
-        errors.append(relative_error(got, expected))
+        pairs = zip(got, expected, strict=True)
+        errors.append(max(np.linalg.norm(a - 1.0 * b) / np.linalg.norm(b) for a, b in pairs))
         plain, ours = race(contenders)
         ratios.append(plain / ours)
         kernels = len(compiled.executable(*arguments).kernels)

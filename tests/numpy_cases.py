@@ -91,6 +91,7 @@ np.histogram(a, 4) | np.histogram(a, [-1, 0, 3], density=True) | np.linspace(v, 
 np.gradient(a) | np.gradient(x, 0.5, axis=1) | np.trapezoid(a, v) | np.cross(a[..., [0, 1, 0]], b[..., [1, 1, 0]])
 np.linalg.cross(v[[0, 1, 1]], w[[1, 0, 0]]) | np.fft.rfft(a) | np.fft.rfft2(a) | np.fft.rfftn(x) | a.view(f'u{a.itemsize}') > 0
 c = v.copy(); np.maximum.at(c, i, a[..., :2]); c | c = v.copy(); np.subtract.at(c, i, 1); c | a[a >= a.mean()].min()
+np.apply_along_axis(lambda r: np.outer(r, r[:2]), 1, a) | np.unravel_index(a.argmax(), a.shape) | c = a.copy(); c[p] = np.where(b[p] > 0, a[p].clip(0, 1), b[p]); c
 """
 
 

@@ -83,7 +83,7 @@ def test_pytorch_tensors_of_any_layout_are_arguments(device):
 
 @needs_gpu
 def test_gpu_memory_comes_in_by_either_protocol_with_any_strides():
-    from numba import cuda
+    from xlapy.codegen.cuda.build import cuda
 
     array, negative = xlapy.device_put(X, "cuda"), traced(np.negative, "cuda")
     start = array._block.address

@@ -86,7 +86,7 @@ def test_a_special_function_agrees_with_scipy(ufunc, dtype):
 
 
 @pytest.mark.parametrize("case", CASES)
-@share_of_examples(13)
+@share_of_examples(20)
 @given(st.tuples(*[st.integers(2, 4)] * 3), seeds)
 def test_a_function_agrees_with_numpy(case, dims, seed):
     dtype = np.random.default_rng([seed, *case.encode()]).choice(types_for(case))
@@ -171,6 +171,7 @@ STEPS = {
     "copy": lambda x: x.copy(),
     "sum": lambda x: x + 0,
     "roll": lambda x: np.roll(x, 0),
+    "no difference": lambda x: np.diff(x, 0),
     "chosen": lambda x: x[[0]],
     "same": lambda x: np.asarray(x, like=x),
     "dense": lambda x: np.ascontiguousarray(x, like=x),

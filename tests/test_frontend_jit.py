@@ -94,6 +94,12 @@ def test_a_method_and_a_decorator_with_settings():
     assert Model.apply.__doc__ == "Scales."
 
 
+def test_a_transformation_keeps_the_settings_of_a_jit():
+    function = traced(lambda x, n: (x[:n] ** 2).sum(), "sim", static_argnames="n")
+    assert grad(function).executable(X, 2).backend == "sim"
+    assert_agree(grad(function)(X, 2), 2 * X * (np.arange(4) < 2)[:, None])
+
+
 def test_a_constant_is_captured_when_tracing():
     table = np.ones(3, np.float32)
     function = traced(lambda x: x * table)
@@ -404,4 +410,4 @@ def test_jax_keys_go_in_and_come_out():
 def test_a_jax_function_can_be_called_and_differentiated_inside_numpy_code():
     inner = from_jax(lambda tree, scale: {"y": jax.nn.softmax(tree["x"] * scale)})
     got = traced(grad(lambda x: np.sum(inner({"x": np.sin(x)}, 2.0)["y"] ** 2)))(X)
-    assert_agree(got, jax.grad(lambda x: jnp.sum(jax.nn.softmax(jnp.sin(x) * 2) ** 2))(X))
+    assert_agree(got, jax.jit(jax.grad(lambda x: jnp.sum(jax.nn.softmax(jnp.sin(x) * 2) ** 2)))(X))

@@ -132,7 +132,7 @@ def test_corners_have_jaxs_gradients():
 
     x = np.float32([0, 2, 2, 1, 0.5])
     assert_agree(
-        traced(grad(lambda x: function(np, x)))(x), jax.grad(lambda x: function(jnp, x))(x)
+        traced(grad(lambda x: function(np, x)))(x), jax.jit(jax.grad(lambda x: function(jnp, x)))(x)
     )
 
 
@@ -337,7 +337,8 @@ def test_random_numbers_are_jaxs_in_numpy_under_jit_and_under_vmap():
     def ours(seed):
         return draws(xlapy.random, xlapy.random.key(seed))
 
-    expected = [draws(jax.random, jax.random.PRNGKey(seed)) for seed in (3, 4)]
+    theirs = jax.jit(lambda seed: draws(jax.random, jax.random.PRNGKey(seed)))
+    expected = [theirs(seed) for seed in (3, 4)]
     for got in ours(3), traced(ours)(3):
         assert_agree(got, expected[0])
     assert_agree(

@@ -21,7 +21,7 @@ from xlapy.runtime.executable import Executable
 from xlapy.runtime.foreign import share as asarray
 
 if TYPE_CHECKING:
-    from xlapy.frontend import random
+    from xlapy import random
     from xlapy.frontend.control import cond, scan, while_loop
     from xlapy.frontend.transforms import grad, stop_gradient, value_and_grad, vmap
 
@@ -51,7 +51,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """These names need networkx, which `import xlapy` and a warm start do without."""
     if name == "random":
-        return importlib.import_module("xlapy.frontend.random")
+        return importlib.import_module("xlapy.random")
     if name in ("cond", "scan", "while_loop"):
         return getattr(importlib.import_module("xlapy.frontend.control"), name)
     if name in ("grad", "stop_gradient", "value_and_grad", "vmap"):

@@ -25,8 +25,9 @@ from xlapy.errors import ArgumentError
 from xlapy.frontend.context import is_tracing
 from xlapy.frontend.dispatch import FUNCTIONS, dispatch
 from xlapy.frontend.staging import as_tracer
-from xlapy.runtime.array import Array, HostBlock, run_in_numpy
+from xlapy.runtime.array import Array, memory_of, run_in_numpy
 from xlapy.runtime.foreign import share
+from xlapy.runtime.operators import is_traced
 
 __array_api_version__ = "2024.12"
 VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12"
@@ -58,14 +59,16 @@ def of_version(version: str | None) -> Any:
 
 
 def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    device = keywords.pop("device", None)
     if not is_tracing():
-        return run_in_numpy(function, arguments, keywords, HostBlock)
+        device = device or next((x.device for x in arguments if isinstance(x, Array)), "cpu")
+        return run_in_numpy(function, arguments, keywords, memory_of(device))
     traced = [
         as_tracer(x, "an argument") if isinstance(x, Array | np.ndarray) else x for x in arguments
     ]
     if isinstance(function, np.ufunc):
         return dispatch(np.ufunc.__call__, (function, *traced), keywords)
-    if function not in FUNCTIONS and not any(hasattr(type(x), "instruction") for x in traced):
+    if function not in FUNCTIONS and not any(is_traced(x) for x in traced):
         return as_tracer(function(*traced, **keywords), "the result")
     return dispatch(function, traced, keywords)
 
@@ -124,6 +127,6 @@ can_cast, finfo, iinfo = (partial(_of_type, f) for f in (np.can_cast, np.finfo, 
 
 def __array_namespace_info__() -> Any:
     info = np.__array_namespace_info__()
-    names = "default_device", "default_dtypes", "devices", "dtypes"
+    names = "default_device", "default_dtypes", "devices", "dtypes"  # These describe the host.
     capabilities = {"boolean indexing": False, "data-dependent shapes": False, "max dimensions": 32}
     return SimpleNamespace(capabilities=capabilities.copy, **{n: getattr(info, n) for n in names})

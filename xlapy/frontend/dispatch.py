@@ -20,6 +20,7 @@ import numpy as np
 from xlapy.errors import TraceError, XlapyError
 from xlapy.frontend import tracing
 from xlapy.frontend.context import is_tracing, refusal
+from xlapy.runtime.operators import is_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -73,7 +74,7 @@ def dispatch(function: Any, arguments: Iterable[Any], keywords: Mapping[str, Any
     except TraceError:
         raise
     except (XlapyError, ValueError, TypeError, IndexError, OverflowError) as error:
-        shapes = " and ".join(repr(x) for x in arguments if hasattr(type(x), "instruction"))
+        shapes = " and ".join(repr(x) for x in arguments if is_traced(x))
         raise refusal(f"{name}{f' of {shapes}' * bool(shapes)}: {error}") from error
     finally:
         trace.is_dispatching = False

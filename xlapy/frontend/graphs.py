@@ -194,14 +194,14 @@ def is_same_value(x: Instruction, y: Instruction) -> bool:
         a, b = pair = pending.pop()
         if a is not b and pair not in seen:
             seen.add(pair)
-            if _described(a.op) != _described(b.op) or len(a.operands) != len(b.operands):
+            if _described(a) != _described(b):
                 return False
             pending += zip(a.operands, b.operands, strict=True)
     return True
 
 
-def _described(op: ops.Op) -> object:
+def _described(x: Instruction) -> object:
     """Each reduction has a combiner of its own, so the plain ones compare by what they do."""
-    if isinstance(op, ops.Reduce) and (name := ops.reduction.simple_combiner(op.combiner)):
-        return name, op.axes
-    return op
+    if isinstance(x.op, ops.Reduce) and (name := ops.reduction.simple_combiner(x.op.combiner)):
+        return name, x.op.axes
+    return x.op, len(x.operands), is_detached(x)

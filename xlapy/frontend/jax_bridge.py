@@ -7,7 +7,6 @@ start parses nothing.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,26 +16,35 @@ import numpy as np
 from xlapy.frontend.calling import Convention
 from xlapy.frontend.jit import Call, Jitted
 from xlapy.frontend.signature import NUMBERS, Static, is_always_static, prepared
+from xlapy.runtime.operators import is_traced
 
 
 def _is_key(x: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key))
+    return isinstance(x, jax.Array) and bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 class _JaxJitted(Jitted):
     _flatten = staticmethod(jax.tree_util.tree_flatten)
 
-    def _examine_leaf(self, x: Any) -> tuple[Any, Any]:
-        if _is_key(x):
-            return jax.ShapeDtypeStruct(x.shape, x.dtype), prepared(jax.random.key_data(x))
-        if isinstance(value := prepared(x), Static):
-            return value, value
-        is_number = type(value) in NUMBERS
-        dtype = jax.dtypes.canonicalize_dtype(type(value) if is_number else value.dtype)
-        if not is_number and value.dtype != dtype:
-            value = value.astype(dtype)
-        is_weak = type(x) in (int, float, complex) or getattr(x, "weak_type", False)
-        return jax.ShapeDtypeStruct(np.shape(value), dtype, weak_type=is_weak), value
+    @staticmethod
+    def _prepare(x: Any) -> Any:
+        if not is_traced(x):
+            x = prepared(jax.random.key_data(x) if _is_key(x) else x)
+        if type(x) in (Static, *NUMBERS):
+            return x
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        return x if x.dtype == dtype else x.astype(dtype)
+
+    def _marks(self, leaves: list[Any]) -> list[Any]:
+        unusual = (n for n, x in enumerate(leaves) if getattr(x, "weak_type", False) or _is_key(x))
+        return [(n, leaves[n].dtype) for n in unusual]
+
+    def _type_of(self, leaf: Any, ready: Any) -> Any:
+        if _is_key(leaf):
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        leaf, ready = (jax.typeof(x) if type(x) in NUMBERS else x for x in (leaf, ready))
+        is_weak = leaf.is_weak if is_traced(leaf) else getattr(leaf, "weak_type", False)
+        return jax.ShapeDtypeStruct(ready.shape, ready.dtype, weak_type=is_weak)
 
     def _paths(self, tree: Any) -> list[tuple[Any, ...]]:
         found, _ = jax.tree_util.tree_flatten_with_path(tree.unflatten(range(tree.num_leaves)))
@@ -61,20 +69,10 @@ class _JaxJitted(Jitted):
 
     def _inline(self, arguments: Any, keywords: Any) -> Any:
         from xlapy.frontend.modules import as_function
-        from xlapy.frontend.staging import as_tracer
 
-        leaves, tree = self._leaves(arguments, keywords)
-        types, arrays = [], []
-        for x in leaves:
-            if hasattr(type(x), "instruction"):
-                dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-                kind, x = jax.ShapeDtypeStruct(x.shape, dtype, weak_type=x.is_weak), x.astype(dtype)
-            else:
-                kind, x = self._examine_leaf(x)
-            types.append(kind)
-            arrays += [] if isinstance(x, Static) else [as_tracer(x, "an argument")]
-        text, convention = self._lower(Call(tree, tuple(types)))
-        outputs = as_function(text)(*arrays)
+        text, convention = self._lower(self._signature(arguments, keywords))
+        leaves = self._prepared(self._leaves(arguments, keywords)[0], arguments, keywords)
+        outputs = as_function(text)(*(x for x in leaves if not isinstance(x, Static)))
         remaining = iter(outputs if isinstance(outputs, tuple) else [outputs])
         return convention.tree.unflatten(
             [x.value if isinstance(x, Static) else next(remaining) for x in convention.results]
@@ -88,19 +86,18 @@ def _result_leaf(x: Any) -> Any:
     return Static(x) if is_always_static(x) else None
 
 
-class FromJax:
-    """One `jit` for each setting of `jax_enable_x64`, which changes what a function means."""
+class FromJax(Jitted):
+    """Hands each call to one of two functions, since `jax_enable_x64` changes what it means."""
 
     def __init__(self, function: Callable[..., Any], **settings: Any) -> None:
-        functools.update_wrapper(self, function, updated=())
+        super().__init__(function, **settings)
         self._by_width = [_JaxJitted(function, **settings) for _ in range(2)]
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._by_width[jax.enable_x64.value](*arguments, **keywords)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("lower", "executable"):
-            raise AttributeError(name)
-        return getattr(self._by_width[jax.enable_x64.value], name)
+    def lower(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._by_width[jax.enable_x64.value].lower(*arguments, **keywords)
 
-    __get__ = Jitted.__get__
+    def executable(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._by_width[jax.enable_x64.value].executable(*arguments, **keywords)

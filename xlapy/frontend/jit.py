@@ -7,7 +7,7 @@
 Array([-2., -1.,  3.], dtype=float32)
 
 A call takes the shortest of three paths. Plain arrays by position need one dictionary lookup.
-Containers and keywords are flattened first. Only what misses both is examined leaf by leaf.
+Containers and keywords are flattened first. Other libraries' arrays must also be borrowed.
 
 JAX counterpart: jax.jit.
 """
@@ -91,6 +91,7 @@ class Jitted:
     """A function that compiles itself. Inside a trace it is only the function."""
 
     _flatten = staticmethod(trees.flatten)
+    _prepare = staticmethod(prepared)
 
     def __init__(
         self,
@@ -111,6 +112,14 @@ class Jitted:
         self._static = Chosen.of(self._parameters, static_argnums, static_argnames)
         self._donated = Chosen.of(self._parameters, donate_argnums, donate_argnames)
         self._checks, self._backend, self._options = check_indices, backend, options
+        # What a transformation of this function keeps. It does not donate.
+        self.settings = {
+            "static_argnums": self._static.numbers,
+            "static_argnames": self._static.names,
+            "check_indices": check_indices,
+            "backend": backend,
+            "options": options,
+        }
         self._has_static, self._lock = any(self._static), threading.RLock()
         self._compiled: dict[Call, tuple[Executable, Run]] = {}
         self._by_quick_key: dict[Any, Run] = {}
@@ -121,26 +130,27 @@ class Jitted:
             return self._inline(arguments, keywords)
         if self._flat and not keywords and (run := self._flat.get(quick_key(arguments))):
             return run(arguments)
-        leaves, tree = self._leaves(arguments, keywords)
-        if run := self._by_quick_key.get((tree, quick_key(leaves))):
+        is_plain = not (keywords or self._has_static)  # Then there is less to flatten.
+        leaves, tree = self._flatten(arguments) if is_plain else self._leaves(arguments, keywords)
+        if run := self._by_quick_key.get((is_plain, tree, quick_key(leaves))):
             return run(leaves)
-        call, ready = self._examine(leaves, tree)
-        _, run = self._compiled.get(call) or self._compile(call)
-        if all(map(operator.is_, ready, leaves)):
-            self._by_quick_key[tree, quick_key(leaves)] = run
-            is_flat = len(leaves) == len(arguments) and all(map(operator.is_, leaves, arguments))
-            if is_flat and not keywords:
-                self._flat[quick_key(leaves)] = run
-        return run(ready)
+        ready, marks = self._prepared(leaves, arguments, keywords), self._marks(leaves)
+        key = is_plain, tree, quick_key(ready), *marks
+        if key not in self._by_quick_key:
+            self._by_quick_key[key] = self._compile(self._signature(arguments, keywords))[1]
+            is_flat = len(ready) == len(arguments) and all(map(operator.is_, ready, arguments))
+            if is_plain and is_flat:
+                self._flat[quick_key(ready)] = self._by_quick_key[key]
+        return self._by_quick_key[key](ready)
 
     def lower(self, /, *arguments: Any, **keywords: Any) -> Module:
         """The module that a call with such arguments compiles, before any pass."""
-        source, _ = self._lower(self._examine(*self._leaves(arguments, keywords))[0])
+        source, _ = self._lower(self._signature(arguments, keywords))
         return compiler.parse(source) if isinstance(source, str) else source
 
     def executable(self, /, *arguments: Any, **keywords: Any) -> Executable:
         """What a call with such arguments runs, compiled now if it has not been."""
-        return self._compile(self._examine(*self._leaves(arguments, keywords))[0])[0]
+        return self._compile(self._signature(arguments, keywords))[0]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -156,24 +166,31 @@ class Jitted:
             return self._flatten(self._static.map(_static_if, arguments, keywords))
         return self._flatten((arguments, keywords))
 
-    def _examine(self, leaves: list[Any], tree: Any) -> tuple[Call, list[Any]]:
-        """The signature, and the leaves in forms that an executable takes."""
-        types, ready = [], []
-        for position, x in enumerate(leaves):
-            try:
-                kind, value = self._examine_leaf(x)
-            except ArgumentError as error:
-                name = self._names(tree)[position]
-                advice = "if it is a setting, name it in static_argnames"
-                hint = f"; {advice}" * (not hasattr(x, "shape"))
-                raise ArgumentError(f"cannot pass {name} to {self._name}: {error}{hint}") from None
-            types.append(kind)
-            ready.append(value)
-        return Call(tree, tuple(types)), ready
+    def _prepared(self, leaves: list[Any], arguments: Any, keywords: Any) -> list[Any]:
+        """The leaves in forms that an executable takes."""
+        ready = []
+        try:
+            for x in leaves:
+                ready.append(self._prepare(x))
+        except ArgumentError as error:
+            name = self._names(self._leaves(arguments, keywords)[1])[len(ready)]
+            advice = "; if it is a setting, name it in static_argnames" * (not hasattr(x, "shape"))
+            raise ArgumentError(f"cannot pass {name} to {self._name}: {error}{advice}") from None
+        return ready
 
-    def _examine_leaf(self, x: Any) -> tuple[Any, Any]:
-        x = prepared(x)
-        return x if isinstance(x, Static) else abstract(x), x
+    def _marks(self, leaves: list[Any]) -> list[Any]:
+        """What the signature holds that preparing the leaves loses."""
+        return []
+
+    def _type_of(self, leaf: Any, ready: Any) -> Any:
+        return abstract(ready)
+
+    def _signature(self, arguments: Any, keywords: Any) -> Call:
+        leaves, tree = self._leaves(arguments, keywords)
+        pairs = zip(leaves, self._prepared(leaves, arguments, keywords), strict=True)
+        return Call(
+            tree, tuple(y if isinstance(y, Static) else self._type_of(x, y) for x, y in pairs)
+        )
 
     def _compile(self, call: Call) -> tuple[Executable, Run]:
         with self._lock:

@@ -33,7 +33,7 @@ Read = Callable[[Instruction], Instruction]
 Write = Callable[[Instruction, Instruction], Instruction]  # The base, after its view takes a value.
 
 _STATIC = "or name the argument that it comes from in jit's static_argnames."
-_WRITABLE = "An array can take traced values if np.zeros_like(x) or np.zeros(n, like=x) made it."
+WRITABLE = "An array can take traced values if np.zeros_like(x) or np.zeros(n, like=x) made it."
 
 
 class View(NamedTuple):
@@ -123,6 +123,11 @@ class Tracer(ArrayMethods):
     def _apply(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         return dispatch(function, arguments, keywords)
 
+    device = None  # To the array API, the default: wherever the function is compiled for.
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Tracer:
+        return self
+
     def __iter__(self) -> Iterator[Tracer]:
         return (self[position] for position in range(len(self)))
 
@@ -148,16 +153,16 @@ class Tracer(ArrayMethods):
         advice = f"Shapes and Python's loops must not depend on data. Use xlapy.scan, {_STATIC}"
         self._refuse("a size, a range or an index of a list", advice)
 
-    def item(self) -> NoReturn:
+    def item(self, *_: Any) -> NoReturn:
         advice = f"Use .astype, and the functions of numpy for those of math, {_STATIC}"
-        self._refuse("a Python number", f"{advice}\n{_WRITABLE}")
+        self._refuse("a Python number", f"{advice}\n{WRITABLE}")
 
-    __int__ = __float__ = __complex__ = tolist = item
+    __int__ = __float__ = __complex__ = __round__ = tolist = item
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        joining = "To join traced values, use np.stack or np.array(values, like=x)."
+        joining = "Give np.array and np.asarray like=x, or use np.stack or .astype."
         indexing = "To index a constant by them, use np.asarray(table, like=x)[x]."
-        self._refuse("a NumPy array", f"{joining}\n{_WRITABLE}\n{indexing}")
+        self._refuse("a NumPy array", f"{joining}\n{WRITABLE}\n{indexing}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("shape", "dtype") and name in self.__dict__:

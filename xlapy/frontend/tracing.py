@@ -36,6 +36,7 @@ class Trace:
         self.fault: Instruction | None = None  # Which check failed; all passed if it is negative.
         self.refused: tuple[Line, TraceError] | None = None  # NumPy may hide it behind its own.
         self.is_dispatching = False
+        self._tables: dict[ops.Constant, Instruction] = {}  # A loop may use one a thousand times.
 
     def __enter__(self) -> Self:
         TRACES[get_ident()] = self
@@ -66,7 +67,10 @@ class Trace:
         stored = array[*(slice(None) if a in kept else 0 for a in range(array.ndim)), ...]
         if stored.size and stored.tobytes() == stored.flat[:1].tobytes() * stored.size:
             stored, kept = stored.flat[:1].reshape(()), []
-        return builder.broadcast(self.computation.add(ops.Constant.of(stored)), array.shape, kept)
+        op = ops.Constant.of(stored)
+        if not kept or op not in self._tables:
+            self._tables[op] = self.computation.add(op)
+        return builder.broadcast(self._tables[op], array.shape, kept)
 
     def check(self, holds: Instruction, problem: str, advice: str = "") -> None:
         """Makes the call raise unless every element of `holds` is true."""

@@ -50,7 +50,8 @@ def stop_gradient(x: Any) -> Any:
 
 
 def _compiling(original: Callable[..., Any], transformed: Callable[..., Any]) -> Jitted:
-    return Jitted(functools.wraps(original, updated=())(transformed))
+    settings: dict[str, Any] = original.settings if isinstance(original, Jitted) else {}
+    return Jitted(functools.wraps(original, updated=())(transformed), **settings)
 
 
 def value_and_grad(

@@ -121,7 +121,7 @@ def triangular_constant_is_comparison(x: Instruction) -> Instruction | None:
     edge = np.concatenate([values[:0:-1, 0], values[0]])  # One element of each diagonal.
     with np.errstate(invalid="ignore"):
         offset = int((edge == below).sum()) - dims[0]
-    if np.where(np.tri(*dims, offset, bool), below, above).tobytes() != x.op.data:
+    if np.where(np.tri(dims[0], dims[1], offset, bool), below, above).tobytes() != x.op.data:
         return None
     rows, columns = (broadcast(builder.iota(x, [dims[a]], 0), dims, [a]) for a in (0, 1))
     is_below = builder.compare("GE", rows + offset, columns)
@@ -234,7 +234,7 @@ def dynamic_slice_at_constant_is_slice(x: Instruction) -> Instruction | None:
     "y = f32[9,16] dynamic-update-slice(x, u, i, i)"
 )
 def large_update_is_concatenation(x: Instruction) -> Instruction | None:
-    """A stencil writes all but a border. Its own pass over the result beats a copy and an update."""
+    """A stencil writes all but a border. One pass over the result beats a copy and an update."""
     match x:
         case Instruction(DynamicUpdateSlice(), [y, update, *starts]):
             places = [constant_value(start) for start in starts]

@@ -24,7 +24,7 @@ from xlapy.hlo.packing import pack, unpack
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.indexing.expression import strides
 from xlapy.runtime import dlpack
-from xlapy.runtime.operators import BINARY, ArrayMethods, python_operator
+from xlapy.runtime.operators import BINARY, ArrayMethods, is_traced, python_operator
 
 Bytes = npt.NDArray[np.uint8]
 
@@ -153,6 +153,13 @@ def as_numpy(value: Any, what: str) -> npt.NDArray[Any]:
     return array
 
 
+def memory_of(device: Any) -> type[Block]:
+    """For a device as the array API names it."""
+    from xlapy.runtime.backends import get_backend  # The backends import this module.
+
+    return get_backend(device).memory()
+
+
 def put(values: npt.NDArray[Any], memory: type[Block]) -> Array:
     form = form_of(Shape(BY_NUMPY[values.dtype], values.shape), memory)
     return Array(form, memory.holding(form.encode(values)))
@@ -186,6 +193,13 @@ class Array(ArrayMethods):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self._form.dtype
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._form.memory is HostBlock else "cuda"
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Array:
+        return self if device == self.device else put(self._values(), memory_of(device))
 
     def block_until_ready(self) -> Self:
         self._readable().wait()
@@ -310,7 +324,7 @@ def run_in_numpy(
     # NumPy would ask a tracer in an index for its values, so the other arrays become tracers too.
     key = arguments[1] if function is operator.getitem else ()
     parts = [getattr(x, "start", x) for x in (key if type(key) is tuple else [key])]
-    like: Any = next((x for x in parts if hasattr(type(x), "instruction")), None)
+    like: Any = next((x for x in parts if is_traced(x)), None)
 
     def unwrapped(x: Any) -> Any:
         if type(x) in (tuple, list):

@@ -46,6 +46,11 @@ def python_operator(name: str) -> Callable[..., Any]:
     return getattr(operator, f"__{name}__")  # type: ignore[no-any-return]
 
 
+def is_traced(x: Any) -> bool:
+    """For the modules that must not import the tracer."""
+    return hasattr(type(x), "instruction")
+
+
 class ArrayMethods:
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
@@ -77,12 +82,6 @@ class ArrayMethods:
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         namespace = importlib.import_module("xlapy.frontend.array_api")  # It stands on this layer.
         return namespace.of_version(api_version)
-
-    device = "cpu"  # To the Array API there is one device, which has NumPy's name for it.
-
-    def to_device(self, device: str, /, *, stream: None = None) -> Any:
-        np.empty(0).to_device(device, stream=stream)  # type: ignore[arg-type]
-        return self
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:

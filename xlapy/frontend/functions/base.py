@@ -13,8 +13,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from xlapy.frontend import tracing
+from xlapy.frontend.context import refusal
 from xlapy.frontend.dispatch import FUNCTIONS, Function
-from xlapy.frontend.tracer import Tracer
+from xlapy.frontend.signature import NUMBERS
+from xlapy.frontend.tracer import WRITABLE, Tracer
 from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import BY_NUMPY, ElementType
 from xlapy.hlo.graph import Instruction
@@ -23,8 +25,6 @@ from xlapy.runtime.array import as_numpy
 
 Value = Any  # A tracer, or anything that NumPy takes for an array.
 Axes = Any  # An axis, a tuple of them, or `None` for all.
-
-NUMBERS = bool, int, float, complex
 
 
 def implements(*functions: Any) -> Callable[[Function], Function]:
@@ -48,9 +48,13 @@ def _fresh(result: Any) -> Any:
     return Tracer(result.instruction) if isinstance(result, Tracer) else result
 
 
+def require_traced(target: Any) -> None:
+    if not isinstance(target, Tracer):
+        raise refusal(f"cannot write traced values to this {type(target).__name__}.", WRITABLE)
+
+
 def store(result: Tracer, out: Any, casting: Any = "same_kind") -> Tracer:
-    if not isinstance(out, Tracer):
-        np.asarray(result)  # This explains how to make an array that can hold traced values.
+    require_traced(out)
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise TypeError(f"cannot write {result.dtype} to {out.dtype} with casting={casting!r}")
     out.assign(spread(lift(result, out.dtype), out.shape))

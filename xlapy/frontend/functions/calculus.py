@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xlapy.frontend.dispatch import registers
 from xlapy.frontend.functions.base import (
     Axes,
     Value,
@@ -20,7 +21,7 @@ from xlapy.frontend.functions.base import (
 AFTER, BEFORE = slice(1, None), slice(None, -1)
 
 
-@implements(np.diff)
+@registers(np.diff)
 def diff(a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None) -> Any:
     (axis,) = axes_of(a := lift(a), axis)
     if n < 0:

@@ -17,13 +17,13 @@ from xlapy.frontend.dispatch import registers
 from xlapy.frontend.functions.base import (
     Value,
     element_type,
-    holds_tracer,
     implements,
     inexact,
     iota,
     lift,
     promote,
     require_default,
+    require_traced,
     spread,
 )
 from xlapy.frontend.tracer import Tracer
@@ -38,6 +38,11 @@ def _new(value: Instruction, *, is_row_major: bool = True) -> Any:
     return result
 
 
+def _is_row_major(original: Tracer, order: Any) -> bool:
+    """Whether NumPy's copy certainly is."""
+    return order == "C" or (original.is_row_major and order != "F")
+
+
 @registers(np.full)
 def full(
     shape: Any, fill_value: Value, dtype: Any = None, order: str = "C", device: Any = None
@@ -49,9 +54,14 @@ def full(
 
 @registers(np.full_like)
 def full_like(
-    a: Value, fill_value: Value, dtype: Any = None, *, shape: Any = None, device: Any = None
+    a: Value,
+    fill_value: Value,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
 ) -> Any:
-    order = "C" if a.is_row_major else "K"
+    order = "C" if _is_row_major(a, order) else order
     return full(a.shape if shape is None else shape, fill_value, dtype or a.dtype, order)
 
 
@@ -75,7 +85,7 @@ def array(
 ) -> Any:
     x = lift(object, dtype)
     dims = (1,) * (ndmin - x.ndim) + x.shape
-    result = _new(spread(x, dims), is_row_major=order == "C" or (x.is_row_major and order != "F"))
+    result = _new(spread(x, dims), is_row_major=_is_row_major(x, order))
     is_shared = x is object or (isinstance(object, np.ndarray) and object.dtype == x.dtype)
     if copy or not is_shared or x.is_scalar:
         return result
@@ -99,15 +109,15 @@ registers(np.ndarray.copy)(lambda a, order="C": a if a.is_scalar else array(a, o
 
 @registers(np.astype, np.ndarray.astype)
 def astype(
-    x: Value, dtype: Any, *, casting: Any = "unsafe", copy: bool = True, device: Any = None
+    x: Value, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
 ) -> Any:
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot convert {x.dtype} to {np.dtype(dtype)} with casting={casting!r}")
     if not copy and x.dtype == dtype:
-        return x
+        return asarray(x, order=order)
     value, wanted = x.instruction, element_type(dtype)
     converted = _narrow_product(value, wanted) or builder.convert(value, wanted)
-    result = _new(converted, is_row_major=x.is_row_major)
+    result = _new(converted, is_row_major=_is_row_major(x, order))
     result.is_scalar = x.is_scalar
     return result
 
@@ -197,10 +207,10 @@ def meshgrid(*xi: Value, copy: bool = True, sparse: bool = False, indexing: Any 
 
 @registers(np.copyto)
 def copyto(dst: Value, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
+    require_traced(dst)
     if not np.can_cast(np.result_type(src, dst.dtype), dst.dtype, casting):
         raise TypeError(f"cannot write {np.result_type(src)} to {dst.dtype}")
-    traced = holds_tracer(where) or where is not True
-    dst[...] = np.where(where, lift(src, dst.dtype), dst) if traced else src
+    dst[...] = src if where is True else np.where(where, lift(src, dst.dtype), dst)
 
 
 registers(np.ndarray.fill)(lambda a, value: a.assign(spread(lift(value, a.dtype), a.shape)))

@@ -19,6 +19,7 @@ from xlapy.frontend.dispatch import data_dependent, registers
 from xlapy.frontend.functions.base import (
     Value,
     along,
+    check,
     common_dims,
     element_type,
     holds_tracer,
@@ -27,6 +28,7 @@ from xlapy.frontend.functions.base import (
     lift,
     make,
     part,
+    require_traced,
     spread,
 )
 from xlapy.frontend.functions.selection import Selection, assign_masked
@@ -88,9 +90,12 @@ class Places(NamedTuple):
         return make(op, x, self.indices, Tracer(spread(updates, self.shape(x).dims)))
 
     def write(self, x: Tracer, value: Value) -> Any:
+        updates = Tracer(fitted(value, x, self.shape(x).dims))
+        if not updates.size:
+            return x
         op = graphs.scatter_of(self.gather, graphs.overwrite(element_type(x.dtype)), unique=True)
         indices = self.indices if self.are_distinct else self._last_of_each(x)
-        return make(op, x, indices, Tracer(fitted(value, x, self.shape(x).dims)))
+        return make(op, x, indices, updates)
 
     def _last_of_each(self, x: Tracer) -> Any:
         """Of updates to one place NumPy keeps the last. The others are sent out of range."""
@@ -141,7 +146,8 @@ def _split(x: Tracer, items: list[Any]) -> tuple[Any, Places | None]:
             basic.append(slice(None))
         elif item is not ...:
             basic.append(item)
-            _ = item is None or next(sizes)
+            if item is not None:
+                next(sizes)
     numbers = [number for number, item in enumerate(items) if _is_array(item)]
     are_adjacent = numbers[-1] - numbers[0] < len(numbers)
     view, _ = _split(x, basic)
@@ -194,7 +200,13 @@ def fitted(value: Value, x: Tracer, dims: tuple[int, ...]) -> Any:
 def setitem(x: Tracer, key: Any, value: Value) -> None:
     items = _items(x, key)
     if x.is_scalar:
-        x.assign(x.instruction)  # This refuses.
+        raise TypeError("a scalar cannot be written")
+    if (
+        not isinstance(value, Selection)
+        and not lift(value).ndim
+        and sum(map(_is_array, items)) == 1
+    ):
+        items = [lift(item) if _is_mask(item) else item for item in items]  # No scatter is needed.
     if (selection := _masked(x, items)) is not None:
         return assign_masked(selection, value)
     view, places = _split(x, items)
@@ -217,8 +229,7 @@ _SCATTERS = {np.add: "add", np.multiply: "multiply", np.maximum: "maximum", np.m
 def at(ufunc: np.ufunc, x: Tracer, key: Any, value: Value) -> None:
     if ufunc is np.subtract:
         return at(np.add, x, key, -lift(value, np.result_type(x, value)))
-    if not isinstance(x, Tracer):
-        np.asarray(value if isinstance(value, Tracer) else lift(key))  # This explains.
+    require_traced(x)
     if ufunc not in _SCATTERS or not np.can_cast(np.result_type(x, value), x.dtype, "same_kind"):
         raise TypeError(
             "xlapy traces add, subtract, multiply, maximum and minimum, within one kind"
@@ -270,7 +281,15 @@ def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Any:
 
 @registers(np.put_along_axis)
 def put_along_axis(arr: Value, indices: Value, values: Value, axis: int) -> None:
-    if not isinstance(arr, Tracer):
-        np.asarray(lift(indices))  # This explains.
+    require_traced(arr)
     x, axis = along(arr, axis)
     x.assign(_along_axis(x, indices, axis).write(x, values).instruction)
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Value, shape: Any) -> tuple[Any, ...]:
+    dims, flat = np.broadcast_shapes(shape), lift(indices, np.intp)
+    check(
+        (flat >= 0) & (flat < math.prod(dims)), f"an index is out of bounds for the shape {dims}."
+    )
+    return tuple(flat // math.prod(dims[axis + 1 :]) % size for axis, size in enumerate(dims))

@@ -149,3 +149,13 @@ def _shift(direction: int, x: Value, axes: Any = None) -> Any:
 
 implements(np.fft.fftshift)(partial(_shift, 1))
 implements(np.fft.ifftshift)(partial(_shift, -1))
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: int, arr: Value, *arguments: Any, **keywords: Any) -> Any:
+    from xlapy.frontend.transforms import vmap  # It stands on these functions.
+
+    (axis,), rows = axes_of(arr, axis), np.moveaxis(arr, axis, -1)
+    flat = vmap(lambda row: func1d(row, *arguments, **keywords))(rows.reshape(-1, rows.shape[-1]))
+    result, own = flat.reshape(rows.shape[:-1] + flat.shape[1:]), flat.ndim - 1
+    return np.moveaxis(result, range(result.ndim - own, result.ndim), range(axis, axis + own))

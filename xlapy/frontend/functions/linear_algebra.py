@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from xlapy.frontend.dispatch import registers
 from xlapy.frontend.functions.base import (
     Axes,
     Value,
@@ -92,10 +93,7 @@ def solve(a: Value, b: Value) -> Any:
     factors, pivots, first_zero = _factored(a)
     check(first_zero == 0, "a matrix is singular.")
     order = Tracer(linear_algebra.pivots_to_permutation(pivots.instruction, a.shape[-1]))
-    rows = tuple(range(len(batch)))
-    sizes = (1,) * (len(batch) + 1) + b.shape[-1:]
-    permute = ops.Gather((b.ndim - 1,), (len(batch),), (len(batch),), order.ndim, sizes, rows, rows)
-    x = make(permute, b, order)
+    x = np.take_along_axis(b, order[..., None], -2)
     for lower in True, False:
         x = make(ops.TriangularSolve("NO_TRANSPOSE", True, lower, unit_diagonal=lower), factors, x)
     return x
@@ -122,24 +120,25 @@ def slogdet(a: Value) -> Any:
     return SlogdetResult(np.sign(detached(factors)).prod(-1), np.log(abs(factors)).sum(-1))
 
 
-@implements(np.linalg.matrix_power)
+@registers(np.linalg.matrix_power)
 def matrix_power(a: Value, n: int) -> Any:
     _square(a)
     if n < 0:
         return matrix_power(inv(a), -n)
     if n < 2:
-        return a if n else np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype, like=a), a.shape)
+        return (
+            a if n else np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype, like=a), a.shape).copy()
+        )
     half = matrix_power(a, n // 2)
     return half @ half @ a if n % 2 else half @ half
 
 
 def _transform(kind: str, a: Value, n: int | None = None, axis: int = -1, norm: Any = None) -> Any:
-    complex_type = np.fft.fft(np.ones(1, a.dtype)).dtype
+    result_type = getattr(np.fft, kind.lower())(np.ones(2, a.dtype)).dtype
+    complex_type = np.result_type(result_type, np.complex64)
     x = np.moveaxis(
-        lift(a, complex_type.type(0).real.dtype if kind == "RFFT" else complex_type), axis, -1
+        lift(a, np.finfo(complex_type).dtype if kind == "RFFT" else complex_type), axis, -1
     )
-    if kind == "RFFT" and a.dtype.kind == "c":
-        raise TypeError("it takes real numbers")
     n = n if n is not None else 2 * (x.shape[-1] - 1) if kind == "IRFFT" else x.shape[-1]
     if n < 1:
         raise ValueError(f"it cannot transform {n} points")
@@ -149,7 +148,9 @@ def _transform(kind: str, a: Value, n: int | None = None, axis: int = -1, norm: 
     )
     power = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}[norm]
     result = np.moveaxis(make(ops.Fft(kind, (n,)), x), -1, axis)
-    return result * float(n) ** (power if kind[0] == "I" else -power) if power else result
+    return lift(
+        result * float(n) ** (power if kind[0] == "I" else -power) if power else result, result_type
+    )
 
 
 def _transform_each(

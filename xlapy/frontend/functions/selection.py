@@ -59,12 +59,15 @@ class Selection(ArrayMethods):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method != "__call__" or keywords or ufunc.signature or ufunc.nout > 1:
             self._refuse()
+        return self._pointwise(ufunc, *inputs)
+
+    def _pointwise(self, function: Callable[..., Any], *inputs: Value) -> Selection:
         # What is left out becomes 1, so that it cannot put a NaN into a gradient.
         operands = [
             np.where(self.where, x, np.ones((), x.dtype)) if _is_strong(x) else x
             for x in map(self.aligned, inputs)
         ]
-        whole = ufunc(*operands)
+        whole = function(*operands)
         return Selection(whole, self.mask, whole.ndim - self.trailing - self.mask.ndim)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -76,6 +79,8 @@ class Selection(ArrayMethods):
         if function in _IN_PLACE:
             _write(self, _IN_PLACE[function](*arguments), "same_kind")
             return self
+        if function in (np.where, np.clip) and len(arguments) == 3 and not keywords:
+            return self._pointwise(function, *arguments)
         if function is np.ndarray.astype:
             return Selection(self.whole.astype(*arguments[1:], **keywords), self.mask, self.axis)
         if function not in _REDUCTIONS or arguments[0] is not self:

@@ -52,7 +52,8 @@ def position(index: Value, size: int) -> Any:
     if index.size and not size:
         raise IndexError("cannot index an axis of size 0")
     problem = f"an index is out of bounds for an axis of size {size}."
-    check((index >= -size) & (index < size), problem, UNCHECKED)
+    if np.iinfo(index.dtype).max >= size:  # A byte is always within a table of 256.
+        check((index >= -size) & (index < size), problem, UNCHECKED)
     narrow = lift(Tracer(index.instruction), index_type(size))
     return np.where(narrow < 0, narrow + size, narrow) if index.dtype.kind == "i" else narrow
 

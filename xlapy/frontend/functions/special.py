@@ -129,7 +129,7 @@ def _gammaln(x: Value) -> Any:
 @formula(special.gamma)
 def _gamma(x: Value) -> Any:
     is_negative = np.signbit(x) & ((x == 0) | (np.floor(x) % 2 == 1))
-    size = np.where((x < 0) & (x == np.floor(x)), np.nan, np.exp(special.gammaln(x)))
+    size = np.where((x < 0) & (x == np.floor(x)), np.nan, np.exp(_gammaln(x)))
     return np.where(is_negative, -size, size)
 
 

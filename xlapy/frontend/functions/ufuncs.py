@@ -8,6 +8,7 @@ What each ufunc computes is in elementwise.py. Python's operators also come thro
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -40,7 +41,8 @@ def formula(*ufuncs: Any) -> Callable[[Function], Function]:
     """For a ufunc that takes several steps, between which a narrow float must not be rounded."""
 
     def register(function: Function) -> Function:
-        UFUNCS.update(dict.fromkeys(ufuncs, lambda *inputs: function(*map(widened, inputs))))
+        for ufunc in map(inspect.unwrap, ufuncs):  # SCIPY_ARRAY_API wraps SciPy's.
+            UFUNCS[ufunc] = lambda *inputs: function(*map(widened, inputs))
         return function
 
     return register
@@ -114,8 +116,8 @@ def _masked(result: Tracer, target: Any, where: Value) -> Any:
 def _operator(ufunc: np.ufunc, *inputs: Value) -> Any:
     if any(getattr(type(x), "takes_over_ufuncs", False) for x in inputs):
         return ufunc(*inputs)
-    if ufunc in (np.equal, np.not_equal) and any(x is None for x in inputs):
-        return NotImplemented
+    if ufunc in (np.equal, np.not_equal) and inputs[1] is None:
+        return np.full_like(inputs[0], ufunc is np.not_equal, bool)
     if not all(map(is_weak, inputs)):
         is_square = ufunc is np.power and type(inputs[1]) is int and inputs[1] == 2
         return call(np.square, inputs[0]) if is_square else call(ufunc, *inputs)  # As NumPy does.

@@ -30,6 +30,7 @@ except ImportError as error:
 __all__ = ["BorrowedBlock", "CudaBlock", "check", "cu", "gpu"]
 
 OLDEST_DRIVER = 13000  # CUDA 13.0.
+SMALL_BYTES = 8
 
 
 def check(outcome: tuple[Any, ...]) -> Any:
@@ -139,6 +140,17 @@ class CudaBlock(Block):
         block = cls(data.size)
         check(cu.cuMemcpyHtoDAsync(block.address, data.ctypes.data, data.size, block.gpu.stream))
         block.wait()  # From pinned memory the copy is still going, and `data` may change next.
+        return block
+
+    @classmethod
+    def lending(cls, data: Bytes) -> Block:
+        if data.size > SMALL_BYTES:
+            return cls.holding(data)
+        # A number or a key travels inside the commands, so the host need not wait for a copy.
+        block, raw = cls(data.size), data.tobytes()
+        for offset in range(0, data.size, 4):
+            word = int.from_bytes(raw[offset : offset + 4], "little")
+            check(cu.cuMemsetD32Async(block.address + offset, word, 1, block.gpu.stream))
         return block
 
     def read(self, size: int) -> Bytes:

@@ -13,6 +13,7 @@ JAX counterpart: jax.random, whose bits these are.
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
@@ -81,7 +82,8 @@ def uniform(
 def normal(key: Any, shape: Any = (), dtype: Any = np.float32) -> Any:
     wide = np.result_type(dtype, np.float32)
     low = float(np.nextafter(wide.type(-1), wide.type(0)))
-    return (math.sqrt(2) * special.erfinv(uniform(key, shape, wide, low, 1.0))).astype(dtype)
+    erfinv = inspect.unwrap(special.erfinv)  # The ufunc, which SCIPY_ARRAY_API would wrap.
+    return (math.sqrt(2) * erfinv(uniform(key, shape, wide, low, 1.0))).astype(dtype)
 
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> Any:
