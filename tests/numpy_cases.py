@@ -77,7 +77,8 @@ c = np.zeros(n, a.dtype); c += v; c *= w; c | k = abs(i[0, 0, 0]) % (n - 1); c =
 """
 REAL = """
 a // (abs(b) + 1) | divmod(a, 3) | a ** 3 | np.clip(a, b, 2) | a.clip(max=1) | np.round(a * 7, 1) | np.around(a * 7, -1)
-np.nan_to_num(a / b) | np.sinc(a) | np.angle(a + 1j * b, True) | np.isposinf(a / b) | np.isneginf(a / b)
+np.nan_to_num(np.where(p, a, np.where(b > 0, np.inf, np.nan)), posinf=9) | np.nan_to_num(np.where(p, a, -np.inf)) < -1e30
+np.sinc(a) | np.angle(a + 1j * b, True) | np.isposinf(a / b) | np.isneginf(a / b)
 a.max() | np.min(a, 1, where=p, initial=1) | np.amax(a, (0, 1)) | np.amin(a, -1, keepdims=True) | np.ptp(a, 0)
 a.argmax() | np.argmin(a, 1, keepdims=True) | np.maximum.accumulate(a, 2) | np.logaddexp.reduce(a, 1)
 np.nanmax(np.where(p, a, np.nan), 0) | np.nanmin(a) | np.fmax.reduce(a) | np.nanargmax(a, 1) | np.nanargmin(a)

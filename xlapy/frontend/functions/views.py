@@ -112,6 +112,8 @@ def _complex_part(name: str, val: Value) -> Any:
 @registers(np.ndarray.view)
 def view(a: Value, dtype: Any = None) -> Any:
     new, old = (element_type(t) for t in (a.dtype if dtype is None else dtype, a.dtype))
+    if old.kind == "pred" and new.is_integer and new.bits == 8:
+        return a.view_by(partial(builder.convert, dtype=new))
     if new is not old and (new.bits != old.bits or {new.kind, old.kind} & {"complex", "pred"}):
         raise TypeError("xlapy traces a view only between integers and floats of one width")
     return a.view_by(partial(builder.bitcast, dtype=new), lambda _, y: builder.bitcast(y, old))
