@@ -399,6 +399,15 @@ def test_a_jax_function_sees_the_types_that_jax_jit_gives_it():
         assert_agree(function(wide, 2), wide * 2)
 
 
+def test_a_jax_function_may_have_constants_and_ignore_arguments():
+    table = jnp.asarray(X)
+    assert_agree(
+        from_jax(lambda unused, x: (x * table + TABLE[:3], 1))(TABLE, X),
+        [X * X + np.float32([0, 1, 2]), np.int32(1)],
+    )
+    assert from_jax(lambda: None)() is None
+
+
 def test_jax_keys_go_in_and_come_out():
     def draw(key):
         return jax.random.fold_in(key, 1), jax.random.uniform(key, (3,))

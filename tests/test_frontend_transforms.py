@@ -232,6 +232,20 @@ def test_the_gradient_of_a_scan_keeps_one_state_a_step_and_does_no_work_on_whole
     assert {x.op.opcode for x in large} == {"get-tuple-element", "dynamic-update-slice"}
 
 
+def test_a_loop_does_not_carry_what_nothing_needs():
+    def last(library, xs):
+        (total, _), _ = library.scan(lambda c, x: ((c[0] + x, c[1] * x), x * 2), (xs[0], xs[1]), xs)
+        return total
+
+    xs = normal(9, 2)
+    for function in (
+        traced(lambda xs: last(xlapy, xs)),
+        xlapy.from_jax(lambda xs: last(lax, xs), backend="interpreter"),
+    ):
+        assert "multiply" not in str(function.lower(xs))
+        assert_agree(function(xs), xs[0] + xs.sum(0))
+
+
 def test_each_member_of_a_batch_takes_its_own_number_of_steps():
     def collatz(n):
         step = lambda s: (cond(s[0] % 2, lambda n: 3 * n + 1, lambda n: n // 2, s[0]), s[1] + 1)  # noqa: E731

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.interpreters import partial_eval
 
 from xlapy.frontend.calling import Convention
 from xlapy.frontend.jit import Call, Jitted
@@ -62,8 +63,15 @@ class _JaxJitted(Jitted):
             returned.append((tree, [_result_leaf(x) for x in leaves]))
             return [x for x in leaves if not is_always_static(x)]
 
-        flat.__name__ = self._name
-        jitted = jax.jit(flat, keep_unused=True, donate_argnums=self._donated_arrays(call))
+        # Every argument must stay a parameter, but `keep_unused` would also keep dead loop state.
+        whole = jax.make_jaxpr(flat)(*call.types)
+        jaxpr, _ = partial_eval.dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), True)
+
+        def pruned(*arrays: Any) -> Any:
+            return jax.core.eval_jaxpr(jaxpr, whole.consts, *arrays)
+
+        pruned.__name__ = self._name
+        jitted = jax.jit(pruned, keep_unused=True, donate_argnums=self._donated_arrays(call))
         text = jitted.lower(*call.types).as_text(dialect="hlo")
         return text, Convention(call.leaves, *returned[-1])
 

@@ -16,12 +16,12 @@ from xlapy.errors import ArgumentError
 from xlapy.frontend import graphs, tracing, trees
 from xlapy.frontend.context import refusal
 from xlapy.frontend.functions.base import lift
+from xlapy.frontend.pruning import prune
 from xlapy.frontend.staging import Staged, as_tracer
 from xlapy.frontend.tracer import Tracer
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Alias, Module
 from xlapy.hlo.shape import Shape, TupleShape, leaves, unflatten
-from xlapy.passes.dce import eliminate_dead_code
 from xlapy.passes.dynamic.padder import is_dynamic
 from xlapy.passes.expanders import expand_meaningless_ops
 
@@ -42,9 +42,7 @@ def as_module(staged: Staged, donated: Sequence[int]) -> tuple[Module, dict[int,
     entry.root = outputs[0] if is_single else entry.add(ops.Tuple(), *outputs)
     aliases = (Alias(() if is_single else (n,), owners[n], ()) for n in sorted(owners))
     module = Module(entry.name, entry, tuple(aliases))
-    eliminate_dead_code(entry)
-    for computation in module.computations():
-        eliminate_dead_code(computation)
+    prune(entry)
     return module, finals
 
 
