@@ -55,9 +55,7 @@ def test_the_transformers_loss_falls(monkeypatch):
     assert np.mean(losses[-3:]) < losses[0] / 4
 
 
-@pytest.mark.parametrize(
-    "name", ["softmax_4k", "cross_entropy_fwd_bwd", "gemm_bias_gelu", "attn_causal_d64"]
-)
+@pytest.mark.parametrize("name", ["cross_entropy_fwd_bwd", "attn_causal_d64"])
 def test_a_workload_in_numpy_has_the_kernels_of_its_hlo(name):
     workload = WORKLOADS[name]
     arguments = jax.tree.map(

@@ -51,7 +51,7 @@ def samples(dtype, seed):
 
 
 @pytest.mark.parametrize("ufunc", OF_NUMPY, ids=by_name)
-@share_of_examples(8)
+@share_of_examples(10)
 @given(st.lists(st.sampled_from([*TYPES, 2, -3, 0.5, 300]), min_size=2, max_size=2), seeds)
 def test_a_ufunc_agrees_with_numpy(ufunc, kinds, seed):
     kinds = [TYPES[seed % len(TYPES)] if ufunc.nin == 1 else kinds[0], kinds[1]][: ufunc.nin]
@@ -142,7 +142,7 @@ def with_traced_positions(function, x, key, *rest):
     return traced(call)(x, given, *rest)
 
 
-@share_of_examples(0.25)
+@share_of_examples(0.5)
 @given(st.data(), hnp.array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=4))
 def test_reading_and_writing_by_any_key_agree_with_numpy(data, dims):
     def read_and_write(x, key, new):
@@ -185,7 +185,7 @@ STEPS = {
 AMBIGUOUS = {"flat", "ravel", "dense", "einsum"}
 
 
-@share_of_examples(0.2)
+@share_of_examples(0.3)
 @given(
     st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 3)), max_size=6),
     st.sampled_from("CF"),

@@ -141,6 +141,14 @@ def test_what_a_mask_leaves_out_puts_no_nan_into_a_gradient():
     assert_agree(gradient(np.array([-1.0, 0, 2]), np.float64(4)), (np.array([0.0, 0, 1]), 1.0))
 
 
+def test_a_branch_that_a_member_does_not_take_puts_no_nan_into_its_gradient():
+    def loss(x, w):
+        return vmap(lambda y: cond(y > 0, lambda: w * np.sqrt(y), lambda: y))(x).sum()
+
+    got = traced(grad(loss, (0, 1)))(np.array([-1.0, 4]), np.float64(8))
+    assert_agree(got, (np.array([1.0, 2]), 2.0))
+
+
 def test_argnums_aux_containers_and_stop_gradient():
     def loss(params, x, scale, *, shift):
         y = params["w"] * x * xlapy.stop_gradient(params["b"][0]) + shift

@@ -10,9 +10,10 @@ JAX counterpart: interpreters.batching, and the batching rules of lax.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from xlapy.frontend import graphs
@@ -21,9 +22,8 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, broadcast, compare, make, reshape, select
 from xlapy.hlo.element_type import PRED, S64
 from xlapy.hlo.graph import Computation, Instruction
-from xlapy.hlo.ops.reduction import halves
 from xlapy.hlo.ops.window import WindowAxis
-from xlapy.hlo.shape import Dims, leaves
+from xlapy.hlo.shape import Dims, Shape, leaves
 
 MEMBER = "member"  # The label of the new axis in a dot.
 
@@ -90,8 +90,7 @@ def _loop(op: ops.While, state: list[Batched], flags: list[bool], size: int) -> 
         new, (goes_on,) = _conformed(run(op.body, values), flags, size), run(op.condition, values)
         if not goes_on.is_batched:
             return new
-        pairs = zip(new, values, strict=True)
-        return [a if a is b else select(_each(goes_on.value, a.array.dims), a, b) for a, b in pairs]
+        return [_where(goes_on.value, a, b) for a, b in zip(new, values, strict=True)]
 
     return graphs.loop(condition, body, _conformed(state, flags, size))
 
@@ -103,19 +102,39 @@ def _conditional(x: Instruction, operands: list[Batched], flags: list[bool], siz
         arguments = [Batched(value, y.is_batched) for value, y in zip(values, own, strict=True)]
         return _conformed(batch(target, branch, arguments, size), flags, size)
 
-    selector = operands[0].value
-    branches = [
-        (partial(run, c, own), [y.value for y in own]) for c, own in graphs.by_branch(x, operands)
-    ]
-    if not operands[0].is_batched:
-        return graphs.switch(selector, branches)
-    *earlier, results = (function(selector.parent, *values) for function, values in branches)
-    for number, choices in enumerate(earlier):
-        taken = selector if selector.array.dtype is PRED else compare("EQ", selector, number)
-        results = [
-            select(_each(taken, a.array.dims), a, b) for a, b in zip(choices, results, strict=True)
-        ]
+    shares = graphs.by_branch(x, operands)
+    if operands[0].is_batched:
+        return _every_branch(operands[0].value, shares, size)
+    branches = [(partial(run, c, own), [y.value for y in own]) for c, own in shares]
+    return graphs.switch(operands[0].value, branches)
+
+
+def _every_branch(
+    selector: Instruction, shares: list[tuple[Computation, list[Batched]]], size: int
+) -> Arrays:
+    is_pred, last = selector.array.dtype is PRED, len(shares) - 1
+    takers = [selector if is_pred else compare("EQ", selector, number) for number in range(last)]
+    takers.append(
+        ~reduce(operator.or_, takers, builder.full(selector, Shape(PRED, (size,)), False))
+    )
+    results: Arrays = []
+    for taken, (branch, own) in zip(takers, shares, strict=True):
+        found = batch(selector.parent, branch, [_guarded(y, taken) for y in own], size)
+        choices = [y.whole(size) for y in found]
+        results = [_where(taken, a, b) for a, b in zip(choices, results or choices, strict=True)]
     return results
+
+
+def _where(taken: Instruction, a: Instruction, b: Instruction) -> Instruction:
+    return a if a is b else select(_each(taken, a.array.dims), a, b)
+
+
+def _guarded(x: Batched, taken: Instruction) -> Batched:
+    """The same values, but a branch that a member does not take cannot send it a NaN gradient."""
+    if not x.value.array.dtype.real_type.is_float:
+        return x
+    whole = x.whole(taken.array.size)
+    return Batched(_where(taken, whole, graphs.detach(whole)), True)
 
 
 def _one_at_a_time(x: Instruction, operands: list[Batched], size: int) -> Arrays:
@@ -160,11 +179,9 @@ def _renumbered(op: ops.Op, size: int) -> tuple[ops.Op, int | None] | None:
         case ops.Pad(padding):
             return ops.Pad(((0, 0, 0), *padding)), 1
         case ops.Reduce(axes, combiner):
-            return ops.Reduce(_shifted(axes), combiner), len(halves(combiner.parameters)[0])
+            return ops.Reduce(_shifted(axes), combiner), len(combiner.parameters) // 2
         case ops.ReduceWindow(combiner, window):
-            return ops.ReduceWindow(combiner, (WindowAxis(1), *window)), len(
-                combiner.parameters
-            ) // 2
+            return replace(op, window=(WindowAxis(1), *window)), len(combiner.parameters) // 2
         case ops.SelectAndScatter():
             return replace(op, window=(WindowAxis(1), *op.window)), 2
     return None

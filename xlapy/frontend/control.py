@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,7 @@ from xlapy.frontend.staging import (
     as_tracer,
     describe,
     refuse_writes,
+    slice_type,
     stage,
     stage_call,
 )
@@ -67,17 +69,21 @@ def _nest(tree: trees.Tree) -> str:
     return repr(tree.unflatten([...] * tree.num_leaves)).replace("Ellipsis", "array")
 
 
-def _common_type(a: Abstract, b: Abstract, what: str) -> Abstract:
+def _example(x: Abstract) -> Any:
+    zero = np.zeros((), x.shape.dtype.numpy)
+    return zero.item() if x.is_weak else zero
+
+
+def _common_type(a: Any, b: Any, what: str) -> Any:
     """A Python number gives way to an array's type, and two arrays must agree."""
-    dtypes = [x.shape.dtype.numpy for x in (a, b)]
-    dtype = np.result_type(*(t.type(0).item() if x.is_weak else t for x, t in zip((a, b), dtypes)))  # noqa: B905
+    dtype = np.result_type(*map(_example, (a, b)))
     strong = [x for x in (a, b) if not x.is_weak]
     if a.shape.dims != b.shape.dims or any(x.shape.dtype.numpy != dtype for x in strong):
         raise refusal(
             f"{what} must have one type, but they have {a.shape} and {b.shape}.",
             "Make them agree with .astype, np.zeros_like or np.broadcast_to.",
         )
-    return strong[0] if strong else a if dtypes[0] == dtype else b
+    return strong[0] if strong else a if a.shape.dtype.numpy == dtype else b
 
 
 def _converted(x: Instruction, to: Abstract) -> Instruction:
@@ -98,14 +104,10 @@ def _stage_body(
         state, rest = _groups(tracers, starts)
         new, other = step(tree.unflatten(state), *rest)
         results = _leaves_like(tree, new, what)
-        wanted = [
-            _common_type(describe(a), describe(b), what)
-            for a, b in zip(state, results, strict=True)
-        ]
-        settled[:] = wanted
-        return tree.unflatten(
-            lift(x, to.shape.dtype.numpy) for x, to in zip(results, wanted, strict=True)
-        ), other
+        pairs = zip(map(describe, state), map(describe, results), strict=True)
+        settled[:] = [_common_type(a, b, what) for a, b in pairs]
+        dtypes = (x.shape.dtype.numpy for x in settled)
+        return tree.unflatten(map(lift, results, dtypes)), other
 
     types, settled = None, [describe(x) for x in starts]
     while types != settled:
@@ -113,11 +115,8 @@ def _stage_body(
         staged = stage(flat, [*types, *slices], name)
     refuse_writes(staged, name, unless_used=True)
     staged.results[: len(settled)] = settled
-    return (
-        staged,
-        [_converted(x.instruction, to) for x, to in zip(starts, settled, strict=True)],
-        settled,
-    )
+    first = [_converted(x.instruction, to) for x, to in zip(starts, settled, strict=True)]
+    return staged, first, settled
 
 
 def _no_fault(staged: Staged) -> Arrays:
@@ -138,9 +137,9 @@ def scan(
 ) -> Any:
     """Runs `carry, y = function(carry, x)` for each `x` of `xs`. Returns the carry and all `y`."""
     leaves, tree = trees.flatten(xs)
-    lengths = {np.shape(x)[:1] for x in leaves} | (
-        {(int(length),)} if length is not None else set()
-    )
+    lengths = {np.shape(x)[:1] for x in leaves}
+    if length is not None:
+        lengths.add((operator.index(length),))
     if len(lengths) != 1 or not (dims := min(lengths)) or dims[0] < 0:
         raise refusal(f"scan needs one length, from xs or from length=, but has {sorted(lengths)}.")
 
@@ -166,9 +165,7 @@ def _traced_scan(
     step: Callable[..., Any], init: Any, xs: list[Tracer], length: int, reverse: bool
 ) -> Any:
     inputs = [x.instruction for x in xs]
-    slices = [
-        Abstract(x.array.with_dims(x.array.dims[1:]), is_scalar=x.array.rank == 1) for x in inputs
-    ]
+    slices = [slice_type(x) for x in xs]
     staged, carry, _ = _stage_body(step, init, slices, "scan")
     anchor, fault = lift(0).instruction, _no_fault(staged)
     outputs = staged.outputs[len(carry) : len(staged.outputs) - len(fault)]
@@ -184,9 +181,8 @@ def _traced_scan(
 
     results = carry + stacks + fault
     if length and results:
-        results = builder.repeat("scan", length, turn, *results, *inputs, *staged.captured)[
-            : len(results)
-        ]
+        final = builder.repeat("scan", length, turn, *results, *inputs, *staged.captured)
+        results = final[: len(results)]
     return staged.result_from(results)
 
 
@@ -254,7 +250,7 @@ def cond(
     second, others = stage_call(like_first, operands, "cond")
     if any(isinstance(x, Static) for x in first.results):
         raise refusal(f"{what} must hold only arrays.")
-    types = [_common_type(a, b, what) for a, b in zip(first.results, second.results, strict=True)]  # type: ignore[arg-type]
+    types = [_common_type(a, b, what) for a, b in zip(first.results, second.results, strict=True)]
     can_fail = first.can_fail or second.can_fail
 
     def branch(staged: Staged) -> Callable[..., Arrays]:
@@ -262,10 +258,9 @@ def cond(
 
         def build(target: Computation, *taken: Instruction) -> Arrays:
             results, fault = _groups(staged.inline(target, taken), types)
-            passed = [target.add(ops.Constant.of(np.int32(-1)))] * can_fail
-            return [
-                builder.convert(x, to.shape.dtype) for x, to in zip(results, types, strict=True)
-            ] + (fault or passed)
+            if can_fail and not fault:
+                fault = [target.add(ops.Constant.of(np.int32(-1)))]
+            return [*map(builder.convert, results, (x.shape.dtype for x in types)), *fault]
 
         return build
 

@@ -170,7 +170,8 @@ def contract(
 def dot_labels(op: ops.Dot, left_rank: int, right_rank: int) -> tuple[Labels, Labels, Labels]:
     """The labels with which `contract` makes this dot."""
     left, right = list(range(left_rank)), list(range(left_rank, left_rank + right_rank))
-    for a, b in zip(op.lhs_batch + op.lhs_contracting, op.rhs_batch + op.rhs_contracting):  # noqa: B905
+    shared = op.lhs_batch + op.lhs_contracting, op.rhs_batch + op.rhs_contracting
+    for a, b in zip(*shared, strict=True):
         right[b] = a
     free = [label for label in left + right if (label in left) != (label in right)]
     return left, right, [*op.lhs_batch, *free]

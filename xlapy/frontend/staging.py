@@ -61,6 +61,11 @@ def describe(x: Tracer) -> Abstract:
     return Abstract(x.instruction.array, x.is_weak, x.is_scalar)
 
 
+def slice_type(x: Tracer) -> Abstract:
+    """Of `x[i]`."""
+    return Abstract(x.instruction.array.with_dims(x.shape[1:]), is_scalar=x.ndim == 1)
+
+
 def as_tracer(x: Any, what: str) -> Tracer:
     try:
         return lift(x)  # type: ignore[no-any-return]

@@ -26,12 +26,12 @@ from xlapy.frontend.autodiff.tape import dense, linearize
 from xlapy.frontend.batching import Batched, batch
 from xlapy.frontend.context import refusal
 from xlapy.frontend.jit import Jitted, as_callable
-from xlapy.frontend.signature import Abstract, is_always_static
+from xlapy.frontend.signature import is_always_static
 from xlapy.frontend.staging import (
-    Staged,
     as_tracer,
     describe,
     refuse_writes,
+    slice_type,
     stage,
     stage_call,
     tracer_of,
@@ -182,8 +182,7 @@ def _mapped_first(x: Any, axis: Any) -> Any:
 def _map(function: Callable[..., Any], arrays: list[Any], out_axes: Any) -> Any:
     if len(sizes := {len(x) for x in arrays}) != 1:
         raise refusal(f"vmap needs mapped axes of one size, but their sizes are {sorted(sizes)}.")
-    shapes = [x.instruction.array.with_dims(x.shape[1:]) for x in arrays]
-    staged: Staged = stage(function, [Abstract(s, is_scalar=not s.rank) for s in shapes], "vmap")
+    staged = stage(function, [slice_type(x) for x in arrays], "vmap")
     refuse_writes(staged, "vmap")
     operands = [Batched(x.instruction, True) for x in arrays] + [
         Batched(x, False) for x in staged.captured

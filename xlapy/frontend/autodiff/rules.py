@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from xlapy.frontend import graphs
@@ -105,16 +105,13 @@ def _unpadded(x: Instruction, padding: Sequence[tuple[int, int, int]]) -> Instru
 
 def accumulate(total: Instruction, term: Instruction) -> Instruction:
     """A term that is mostly zeros is added in place, or a loop's gradient would be quadratic."""
-    match term:
-        case Instruction(ops.DynamicUpdateSlice(), [zero, part, *starts]) if (
-            builder.constant_value(zero) == 0
-        ):
-            old = make(ops.DynamicSlice(part.array.dims), total, *starts)
-            return make(term.op, total, old + part, *starts)
-        case Instruction(ops.Scatter(combiner=add), [zero, *rest]) if builder.constant_value(
-            zero
-        ) == 0 and linear.is_sum(add):
-            return make(term.op, total, *rest)
+    if term.operands and builder.constant_value(term.operands[0]) == 0:
+        match term:
+            case Instruction(ops.DynamicUpdateSlice(), [_, part, *starts]):
+                old = make(ops.DynamicSlice(part.array.dims), total, *starts)
+                return make(term.op, total, old + part, *starts)
+            case Instruction(ops.Scatter(combiner=add), [_, *rest]) if linear.is_sum(add):
+                return make(term.op, total, *rest)
     return _abutting(total, term) or _abutting(term, total) or total + term
 
 
@@ -221,9 +218,11 @@ def _sort(y: Instruction, op: ops.Sort, cotangents: Cotangents) -> Cotangents:
     """Sorts positions along with the operands, and then sorts the cotangents by those."""
     positions = builder.iota(y.operands[0], y.operands[0].array.dims, op.axis)
 
-    def sort(compared: Sequence[Instruction], precedes: object) -> list[Instruction]:
+    def sort(
+        compared: Sequence[Instruction], precedes: Callable[..., Instruction]
+    ) -> list[Instruction]:
         scalars = [z.array.with_dims(()) for z in compared for _ in range(2)]
-        comparator = builder.build("precedes", scalars, precedes)  # type: ignore[arg-type]
+        comparator = builder.build("precedes", scalars, precedes)
         return builder.elements(make(ops.Sort(op.axis, comparator, True), *compared))
 
     order = sort([*y.operands, positions], lambda *xs: xs[0].parent.inline(op.comparator, xs[:-2]))[

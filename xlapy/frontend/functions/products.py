@@ -24,7 +24,6 @@ from xlapy.frontend.functions.base import (
     lift,
     make,
     promote,
-    stand_in,
     store,
 )
 from xlapy.frontend.functions.ufuncs import UFUNCS
@@ -200,7 +199,8 @@ implements(np.linalg.trace)(lambda x, /, *, offset=0, dtype=None: trace(x, offse
 def convolve(a: Value, v: Value, mode: str = "full") -> Any:
     a, v = (np.atleast_1d(x) for x in _strongly_promoted(a, v))
     signal, taps = (a, v) if len(a) >= len(v) else (v, a)
-    np.convolve(stand_in(signal[:1]), stand_in(taps[:1]), mode)  # type: ignore[call-overload]
+    if not len(taps) or mode not in ("full", "same", "valid"):
+        raise ValueError("it takes arrays that are not empty, and the mode full, same or valid")
     reach = len(taps) - 1
     low, high = {"full": (reach, reach), "same": (len(taps) // 2, reach // 2), "valid": (0, 0)}[
         mode
