@@ -12,6 +12,7 @@ XLA counterpart: AlgebraicSimplifier and TupleSimplifier.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from functools import partial
 
@@ -50,6 +51,8 @@ RULES: list[rewrite.Rule] = []
 rule = partial(rewrite.rule, RULES)
 
 SHORT_REDUCTION = 4
+LARGE_UPDATE = 0.75  # Of an array. A smaller one is better made in place.
+SHORTEST_PATTERN = 4  # Fewer elements along an axis form a pattern by chance.
 
 
 def _is(x: Instruction, value: object) -> bool:
@@ -90,6 +93,42 @@ def uniform_constant_is_broadcast(x: Instruction) -> Instruction | None:
         if x.op.data == first.tobytes() * x.array.size:
             return builder.full(x, x.array, first[0])
     return None
+
+
+@rule("c = s32[1,4] constant({{3, 5, 7, 9}})")
+def progression_is_iota(x: Instruction) -> Instruction | None:
+    """What `np.arange` made before tracing. Later passes can reason about an iota's values."""
+    if not isinstance(x.op, Constant) or x.array.dtype not in (S32, S64):
+        return None
+    values = x.op.value.reshape(-1)
+    if values.size < SHORTEST_PATTERN or values.size != max(x.array.dims):
+        return None
+    steps = np.diff(values)
+    if (steps != steps[0]).any():
+        return None
+    line = builder.iota(x, [values.size], 0, x.array.dtype) * int(steps[0]) + int(values[0])
+    return reshape(line, x.array.dims)
+
+
+@rule("c = f32[4,4] constant({{0,-9,-9,-9}, {0,0,-9,-9}, {0,0,0,-9}, {0,0,0,0}})")
+def triangular_constant_is_comparison(x: Instruction) -> Instruction | None:
+    """A causal mask that was made before tracing then takes no memory, and shows its shape."""
+    dims = [size for size in x.array.dims if size != 1] if isinstance(x.op, Constant) else []
+    if not isinstance(x.op, Constant) or len(dims) != 2 or min(dims) < SHORTEST_PATTERN:
+        return None
+    values = x.op.value.reshape(dims)
+    below, above = values[-1, 0], values[0, -1]
+    edge = np.concatenate([values[:0:-1, 0], values[0]])  # One element of each diagonal.
+    with np.errstate(invalid="ignore"):
+        offset = int((edge == below).sum()) - dims[0]
+    if np.where(np.tri(dims[0], dims[1], offset, bool), below, above).tobytes() != x.op.data:
+        return None
+    rows, columns = (broadcast(builder.iota(x, [dims[a]], 0), dims, [a]) for a in (0, 1))
+    is_below = builder.compare("GE", rows + offset, columns)
+    if x.array.dtype is PRED:
+        return reshape(is_below if below else ~is_below, x.array.dims)
+    choices = (builder.constant(x, value) for value in (below, above))
+    return reshape(builder.select(is_below, *choices), x.array.dims)
 
 
 @rule("c = f32[] constant(2); b = f32[2,3] broadcast(c), dimensions={}; y = f32[6] reshape(b)")
@@ -188,6 +227,35 @@ def dynamic_slice_at_constant_is_slice(x: Instruction) -> Instruction | None:
                 ranges.append((first, first + size, 1))
             return make(Slice(tuple(ranges)), y)
     return None
+
+
+@rule(
+    "x = f32[9,16] parameter(0); u = f32[8,14] parameter(1); i = s32[] constant(1);"
+    "y = f32[9,16] dynamic-update-slice(x, u, i, i)"
+)
+def large_update_is_concatenation(x: Instruction) -> Instruction | None:
+    """A stencil writes all but a border. One pass over the result beats a copy and an update."""
+    match x:
+        case Instruction(DynamicUpdateSlice(), [y, update, *starts]):
+            places = [constant_value(start) for start in starts]
+            if any(at is None for at in places) or update.array.size <= LARGE_UPDATE * y.array.size:
+                return None
+            sizes = zip(places, update.array.dims, y.array.dims, strict=True)
+            spans = [(first := min(max(int(at), 0), m - n), first + n) for at, n, m in sizes]
+            return _surrounded(y, update, spans, 0)
+    return None
+
+
+def _surrounded(
+    x: Instruction, middle: Instruction, spans: list[tuple[int, int]], axis: int
+) -> Instruction:
+    """`x` with `middle` between the given bounds of each axis from `axis` on."""
+    if axis == x.array.rank:
+        return middle
+    bounds = itertools.pairwise([0, *spans[axis], x.array.dims[axis]])
+    before, inner, after = (builder.slice_axis(x, axis, *pair) for pair in bounds)
+    parts = before, _surrounded(inner, middle, spans, axis + 1), after
+    return builder.concatenate([part for part in parts if part.array.size], axis)
 
 
 @rule("x = f32[] parameter(0); c = f32[] constant(-inf); y = f32[] maximum(c, x)")
