@@ -1,4 +1,4 @@
-"""The command line: `xlapy run FILE`, `xlapy explain FILE`, `xlapy bisect FILE` and `xlapy cache`."""
+"""The command line: `xlapy run`, `xlapy explain`, `xlapy bisect` and `xlapy cache`."""
 
 import argparse
 import itertools

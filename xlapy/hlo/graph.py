@@ -299,3 +299,8 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<Module {self.name}>"
+
+    def _repr_svg_(self) -> str:
+        from xlapy.explain.drawing import draw  # Only a notebook asks for this.
+
+        return draw(self)

@@ -9,6 +9,7 @@ XLA counterpart: PjRtLoadedExecutable.
 
 from __future__ import annotations
 
+import html
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,7 @@ class Runner:
     """What a backend makes of a program when it initialises it."""
 
     memory: ClassVar[type[Block]]
+    pinned_memory: ClassVar[type[Block] | None] = None  # Only a GPU has a second kind.
 
     def execute(self, blocks: list[Block]) -> None:
         """Runs, or queues, the program on the allocations from `FIRST_ARGUMENT` on."""
@@ -57,9 +59,11 @@ class Executable:
         self._takes_tuples = any(isinstance(shape, TupleShape) for shape in signature.parameters)
         # For each array of the result: its form, its place among a call's blocks, and its pool.
         places = [allocation - FIRST_ARGUMENT for allocation in program.results]
+        pinned = runner.pinned_memory or runner.memory
+        memories = [pinned if n in program.pinned_results else runner.memory for n in program.results]
         self._results = [
-            (form_of(shape, runner.memory), place, deque[Block](maxlen=POOLED_BLOCKS))
-            for shape, place in zip(results, places, strict=True)
+            (form_of(shape, memory), place, deque[Block](maxlen=POOLED_BLOCKS))
+            for shape, memory, place in zip(results, memories, places, strict=True)
         ]
         self._fresh = [result for result in self._results if result[1] >= len(parameters)]
         self._donated = [place for place in places if place < len(parameters)]
@@ -178,6 +182,9 @@ class Executable:
         types = f"{TupleShape(signature.parameters)} -> {signature.result}"
         count = len(self.kernels)
         return f"<Executable {types}: {count} kernel{'s' * (count != 1)} on {self.backend}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p><code>{html.escape(repr(self))}</code></p>{self.module._repr_svg_()}"
 
 
 def _nesting(result: AnyShape) -> Callable[[list[Array]], Any] | None:

@@ -10,7 +10,7 @@ class PinnedBlock(CudaBlock):
     __slots__ = ()
 
     def __init__(self, size: int) -> None:
-        self.address, self.gpu = 0, gpu().activate()
+        self.address, self.is_exported, self.gpu = 0, False, gpu().activate()
         self.address = int(check(cu.cuMemHostAlloc(size + ALIGNMENT, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
 
     def __del__(self, cu: Any = cu) -> None:
