@@ -12,9 +12,13 @@ from jax import Array
 from workloads import BF16, F32, Case, Input, Tree, Workload, integers, normal, uniform
 
 
+def scores_of(q: Array, k: Array) -> Array:
+    wide = jnp.promote_types(q.dtype, F32)  # The reference runs in float64.
+    return jnp.einsum("bhqd,bhkd->bhqk", q, k).astype(wide) * q.shape[-1] ** -0.5
+
+
 def attend(q: Array, k: Array, v: Array, change: Callable[[Array], Array] = lambda s: s) -> Array:
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k).astype(F32) * q.shape[-1] ** -0.5
-    return jax.nn.softmax(change(scores)).astype(v.dtype) @ v
+    return jax.nn.softmax(change(scores_of(q, k))).astype(v.dtype) @ v
 
 
 def behind(scores: Array) -> Array:
@@ -47,8 +51,7 @@ def decode(q: Array, k: Array, v: Array, lengths: Array) -> Array:
 
 
 def dropout(q: Array, k: Array, v: Array, noise: Array) -> Array:
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k).astype(F32) * q.shape[-1] ** -0.5
-    return jnp.where(noise > 0.1, jax.nn.softmax(scores) / 0.9, 0).astype(v.dtype) @ v
+    return jnp.where(noise > 0.125, jax.nn.softmax(scores_of(q, k)) / 0.875, 0).astype(v.dtype) @ v
 
 
 def gradients(q: Array, k: Array, v: Array, cotangent: Array) -> tuple[Array, ...]:

@@ -117,6 +117,12 @@ def first_results(contender: Contender, workload: Workload) -> list[np.ndarray]:
     return [x.float().cpu().numpy() for x in tensors]
 
 
+def results_in_float64(workload: Workload, inputs: Tree) -> list[np.ndarray]:
+    wide = jax.tree.map(lambda x: x.astype(float) if "float" in x.dtype.name else x, inputs)
+    with jax.enable_x64():
+        return [np.array(x) for x in jax.tree.leaves(workload.jit()(*wide))]
+
+
 def relative_error(got: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The worst `|got - expected| / |expected|` among the arrays; NaN if any has one."""
     errors = [0.0]

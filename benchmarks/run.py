@@ -65,7 +65,10 @@ def prepare(name: str, size: Size, peers: list[str]) -> tuple[Row, list[contende
         TORCH_MODES[: 2 if size == "gpu" else 1] if "torch" in peers and name in WORKLOADS else ()
     )
     others = [ours, *(contenders.on_torch(workload, inputs, size, mode) for mode in modes)]
-    expected = contenders.first_results(xla, workload)
+    if name in ATTENTION:
+        expected = contenders.results_in_float64(workload, inputs)
+    else:
+        expected = contenders.first_results(xla, workload)
     errors = {
         c.name: contenders.relative_error(contenders.first_results(c, workload), expected)
         for c in others

@@ -240,6 +240,28 @@ def test_training_on_a_long_sequence_needs_linear_memory():
     assert program.temporary_bytes < 2**30
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="it would take days to simulate")
+def test_a_long_sequence_on_cuda_agrees_with_float64_at_its_last_queries():
+    def both_ways(q, k, v, cotangent):
+        out, back = jax.vjp(partial(jax.nn.dot_product_attention, is_causal=True), q, k, v)
+        return out, *back(cotangent)
+
+    arrays = [normal(1, 65_536, 16, 64, dtype=BF16, seed=seed) for seed in range(4)]
+    text = lowered(both_ways, *arrays, platform="cuda")
+    executable = xlapy.compile(text, "cuda", xlapy.Options(autotune_seconds=0))
+    assert executable.program.temporary_bytes + 8 * arrays[0].nbytes < 4 * 2**30
+    got = [np.asarray(x)[0, -8:, 5] for x in executable(*arrays)]
+    # Only the last queries see the last keys, so they give all four results there.
+    q, k, v, cotangent = (x[0, :, 5].astype(float) for x in arrays)
+    q, cotangent = q[-8:], cotangent[-8:]
+    weights = np.exp(q @ k.T / 8) * np.tri(8, 65_536, 65_536 - 8)
+    weights /= weights.sum(1, keepdims=True)
+    pulled = cotangent @ v.T
+    scores = weights * (pulled - (weights * pulled).sum(1, keepdims=True)) / 8
+    expected = weights @ v, scores @ k, (scores.T @ q)[-8:], (weights.T @ cotangent)[-8:]
+    assert_same(got, [x.astype(BF16) for x in expected], 3e-2)
+
+
 @pytest.mark.parametrize("backend", ["sim", *["cuda"] * HAS_GPU])
 @pytest.mark.parametrize("length", [0, 100, 2000])
 def test_one_query_is_split_over_a_long_cache(backend, length):

@@ -75,6 +75,10 @@ def _line(text: str, classes: str = "") -> str:
     return f'<div class="line {classes}">{escape(cut) or " "}</div>'
 
 
+def _summary(title: str, note: str = "", classes: str = "") -> str:
+    return f'<summary class="{classes}">{escape(title)} <span>{escape(note)}</span></summary>'
+
+
 def _printed(module: Module) -> dict[Instruction, str]:
     """The instructions outside combiners and fusions."""
     shown = (x for computation in kernel_computations(module) for x in computation.post_order())
@@ -136,13 +140,13 @@ class _Page:
                 yield f'<div class="idle">{escape(name)} <span>no change</span></div>'
                 continue
             count = (
-                f"+{len(added)} −{len(removed)} → " * bool(before) + f"{len(after)} instructions"
+                f"+{len(added)} -{len(removed)} → " * bool(before) + f"{len(after)} instructions"
             )
             is_last = name == "priority_fusion"
-            yield f"<details{' open' * is_last}><summary>{escape(name)} <span>{count}</span></summary>"
+            yield f"<details{' open' * is_last}>{_summary(name, count)}"
             yield self._drawing(module, list(after), added, is_whole=is_last)
             yield from (
-                _line(f"− {before[x]}", f"removed {self.tags([x])}")
+                _line(f"- {before[x]}", f"removed {self.tags([x])}")
                 for x in removed[: 1000 * (not is_last)]
             )
             for x, text in after.items():
@@ -191,10 +195,10 @@ class _Page:
             _line(text, names.get(_assigned(text, names), ""))
             for text in kernel.source.splitlines()
         )
-        facts = "".join(map(_line, kernel.describe().splitlines()[1:]))
+        facts = "".join(map(_line, kernel.describe().splitlines()))
         note = f"{kernel.seconds * 1e6:.1f} µs, bound by {kernel.bound}"
-        summary = f'<summary class="{self.tags([kernel.fusion])}">{escape(kernel.name)} <span>{note}</span></summary>'
-        inner = f"<details><summary>plan, roofline and indexing maps</summary>{_line(kernel.summary)}{facts}</details>"
+        summary = _summary(kernel.name, note, self.tags([kernel.fusion]))
+        inner = f"<details>{_summary('plan, roofline and indexing maps')}{facts}</details>"
         return (
             f"<details{' open' * (len(self.story.kernels) == 1)}>{summary}{inner}{code}</details>"
         )

@@ -39,10 +39,10 @@ def timeline(program: Program, classes: Mapping[str, str]) -> str:
     for life in lives(program):
         x, width = life.first * across, (life.last - life.first + 1) * across
         y, height = life.buffer.offset * down, max(life.buffer.size * down, 1.5)
-        name = escape(life.writer)
+        name, launches = escape(life.writer), f"launches {life.first + 1} to {life.last + 1}"
         shapes.append(
             f'<g class="buffer {classes.get(life.writer, "")}">'
-            f"<title>{name}: {life.buffer.size:,} bytes, launches {life.first + 1} to {life.last + 1}</title>"
+            f"<title>{name}: {life.buffer.size:,} bytes, {launches}</title>"
             f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"/>'
             + f'<text x="{x + 4:.1f}" y="{y + 13:.1f}">{name}</text>'
             * (height > 16 and width > 6.5 * len(name))
