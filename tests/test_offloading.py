@@ -17,7 +17,7 @@ def offloading(x):
 @on_all_backends
 def test_offloaded_arrays_keep_their_values(backend):
     x = whole(37, 130)
-    executable = xlapy.compile(lowered(offloading, x), backend)
+    executable = xlapy.compile(lowered(offloading, x, platform="cuda"), backend)
     total, offloaded = executable(x)
     assert_same([np.asarray(total), np.asarray(offloaded)], [2 * x.sum(0), x + 1])
     assert_same([np.asarray(executable(offloaded)[1])], [x + 2])

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.kernels:
             print(*(kernel.source for kernel in dict.fromkeys(executable.kernels)), sep="\n")
         inputs = inputs_for(executable.program.visible.parameters, arguments)
-        print(executable, *flatten(executable(*inputs)), sep="\n")
+        print(executable, *map(repr, flatten(executable(*inputs))), sep="\n")
     if recorded:
         recorded.save(arguments.trace)
         print(recorded.table())

@@ -76,7 +76,7 @@ class CpuMachine(LlvmMachine):
 
         if (vectorised := (maths.FOR_F32 if x.dtype is F32 else maths.FOR_F64).get(name)) is None:
             return from_libm()
-        result = vectorised(x).data
+        result = vectorised(*operands).data
         if name in ("sine", "cosine"):
             is_rare = self.builder.bitcast(
                 (~(absolute(x) < maths.LARGEST_ANGLE)).data, ir.IntType(x.size)
@@ -133,17 +133,34 @@ class CpuMachine(LlvmMachine):
         pointer = self.pointer(at, run, tile_type(at.buffer.dtype, (run.length,)))
         return f"llvm.masked.{kind}.{_suffix(at.buffer.dtype, run.length)}.p0", pointer, mask
 
+    def _whether_whole(self, mask: Any) -> Any:
+        """Most masks keep everything, and AVX2 does a masked access of bytes one at a time."""
+        bits = self.builder.bitcast(mask, ir.IntType(mask.type.count))
+        return self.builder.if_else(self.builder.icmp_signed("==", bits, bits.type(-1)), True)
+
     def load_run(self, at: Address, run: Run) -> Any:
         if not run.is_ragged or run.length == 1:
             return super().load_run(at, run)
         name, pointer, mask = self._masked("load", at, run)
-        return self.call(
-            name, pointer.type.pointee, pointer, I32(1), mask, pointer.type.pointee(None)
-        )
+        kind, choices = pointer.type.pointee, []
+        with self._whether_whole(mask) as (whole, ragged):
+            with whole:
+                choices.append((self.builder.load(pointer, align=1), self.builder.block))
+            with ragged:
+                loaded = self.call(name, kind, pointer, I32(1), mask, kind(None))
+                choices.append((loaded, self.builder.block))
+        result = self.builder.phi(kind)
+        for choice in choices:
+            result.add_incoming(*choice)
+        return result
 
     def store_run(self, at: Address, run: Run, vector: Any) -> None:
         if not run.is_ragged or run.length == 1:
             return super().store_run(at, run, vector)
         name, pointer, mask = self._masked("store", at, run)
-        self.call(name, ir.VoidType(), vector, pointer, I32(1), mask)
+        with self._whether_whole(mask) as (whole, ragged):
+            with whole:
+                self.builder.store(vector, pointer, align=1)
+            with ragged:
+                self.call(name, ir.VoidType(), vector, pointer, I32(1), mask)
         return None

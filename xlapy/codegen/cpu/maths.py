@@ -10,6 +10,7 @@ XLA counterpart: the intrinsics of xla/codegen, such as its exp and tanh.
 import math
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from xlapy.codegen.language.tile import Tile, as_tile, cast, reinterpret
 from xlapy.hlo.element_type import F32, F64, S32, integer_type
 
 LARGEST_ANGLE = 2.0**28  # Past this, two doubles hold too few digits of pi.
+_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
 
 # A weighted least-squares fit of erf(x) / x by a ratio of polynomials in x * x, up to x = 3.92.
 _ERF_NUMERATOR = 1.12837915, 0.190407408, 0.0527488518, 0.00376565873, 2.84883901e-4, 2.05008294e-6
@@ -134,12 +136,13 @@ def erf(x: Tile) -> Tile:
 
 
 def _shifted_sine(x: Tile, quarter_turns: int) -> Tile:
-    """`sin(x + quarter_turns * pi / 2)`, for an f32 below `LARGEST_ANGLE`."""
+    """`sin(x + quarter_turns * pi / 2)`, below `LARGEST_ANGLE`."""
     wide = cast(x, F64)
-    n = round_nearest_even(wide * (2 / math.pi))
-    high, low = _in_two(Decimal("1.570796326794896619231321691639751"), wide)
-    r = cast(fma(n, -low, fma(n, -high, wide)), F32)
-    odd, even = ([(-1) ** (k // 2) / math.factorial(k) for k in range(j, 11, 2)] for j in (3, 0))
+    n, rest = round_nearest_even(wide * (2 / math.pi)), _HALF_PI
+    for _ in range(2 if x.dtype is F32 else 3):
+        wide, rest = fma(n, -float(rest), wide), rest - Fraction(float(rest))
+    r, terms = cast(wide, x.dtype), 11 if x.dtype is F32 else 19
+    odd, even = ([(-1) ** (k // 2) / math.factorial(k) for k in range(j, terms, 2)] for j in (3, 0))
     quadrant = cast(n, S32) + quarter_turns
     size = select(
         quadrant & 1 == 0, fma(r * r * r, _polynomial(r * r, odd), r), _polynomial(r * r, even)
@@ -155,11 +158,37 @@ def cosine(x: Tile) -> Tile:
     return _shifted_sine(x, 1)
 
 
-FOR_F64: dict[str, Callable[[Tile], Tile]] = {
+def atan2(y: Tile, x: Tile) -> Tile:
+    a, b = absolute(y), absolute(x)
+    is_steep = a > b
+    slope = select(is_steep, b, a) / select(is_steep, a, b)
+    slope = select(a == b, select(a == 0, a, 1), slope)  # Neither 0 / 0 nor inf / inf.
+    is_high = slope > math.tan(math.pi / 8)
+    t = select(is_high, (slope - 1) / (slope + 1), slope)
+    terms = range(1, 10 if x.dtype is F32 else 22)
+    angle = fma(t * t * t, _polynomial(t * t, ((-1) ** k / (2 * k + 1) for k in terms)), t)
+    angle = select(is_high, angle + math.pi / 4, angle)
+    angle = select(is_steep, math.pi / 2 - angle, angle)
+    return copy_sign(select(copy_sign(1, x) < 0, math.pi - angle, angle), y)
+
+
+def power(x: Tile, y: Tile) -> Tile:
+    """For f32, in f64: the exponential magnifies the error of the logarithm."""
+    size = cast(exponential(cast(y, F64) * log(cast(absolute(x), F64))), F32)
+    size = select((y == 0) | (x == 1) | ((x == -1) & (y == y)), 1, size)
+    is_whole, is_even = (round_nearest_even(z) == z for z in (y, y * 0.5))
+    signed = select(is_whole & ~is_even, copy_sign(size, x), size)
+    return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+
+
+FOR_F64: dict[str, Callable[..., Tile]] = {
     "exponential": exponential,
     "exponential-minus-one": exponential_minus_one,
     "tanh": tanh,
     "log": log,
     "log-plus-one": log_plus_one,
+    "sine": sine,
+    "cosine": cosine,
+    "atan2": atan2,
 }
-FOR_F32 = FOR_F64 | {"erf": erf, "sine": sine, "cosine": cosine}
+FOR_F32: dict[str, Callable[..., Tile]] = FOR_F64 | {"erf": erf, "power": power}
