@@ -22,7 +22,7 @@ from typing import Any
 import loky
 import ml_dtypes
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from xlapy import trace
 from xlapy.codegen.thunk_emitter import emit_program

@@ -8,7 +8,7 @@ from concurrent.futures import BrokenExecutor
 from functools import partial
 
 import loky
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from xlapy import trace
 from xlapy.errors import DeviceError
