@@ -50,7 +50,7 @@ class Decision:
     fused: bool
     reason: str
     unfused_seconds: float
-    fused_seconds: float | None  # `None` if no schedule can run the result.
+    fused_seconds: float | None  # `None` if no kernel can hold both.
 
     def __str__(self) -> str:
         verdict = "fused" if self.fused else "kept apart"
@@ -281,14 +281,18 @@ class PriorityFusion:
         if not decision.fused:
             return decision
         if decision.kind == "multi-output" and self._makes_cycle(step):
-            return replace(decision, fused=False, reason="a third kernel must run between them")
+            reason = "a third kernel must run between them"
+            return replace(decision, fused=False, reason=reason, fused_seconds=None)
         reason = "the fuel ran out" if self.fuel == 0 else "the queue does not try this pair"
         return replace(decision, fused=False, reason=reason)
 
     def _record_refusals(self, regions: list[Region]) -> None:
         for region in regions:
             steps = *self._producer_steps(region), *self._multi_output_steps(region)
-            self.decisions += map(self._refused, steps)
+            listed: dict[str, Decision] = {}  # With one reader, both kinds of step are the same.
+            for decision in map(self._refused, steps):
+                listed.setdefault(str(decision), decision)
+            self.decisions += listed.values()
 
 
 def _inputs(node: Node) -> Iterable[Instruction]:
