@@ -13,7 +13,7 @@ from support import ROOT, hlo
 
 import xlapy
 from xlapy.__main__ import main
-from xlapy.explain import draw, explain
+from xlapy.explain import draw, explain, step_through
 
 SOFTMAX = (ROOT / "examples/softmax.hlo").read_text()
 TWO_KERNELS = hlo("""
@@ -41,6 +41,27 @@ def test_why_says_what_keeps_instructions_apart():
     assert "removes unused" in story.why("unused", "y").reason
     with pytest.raises(xlapy.XlapyError, match="no instruction named 'absent'"):
         story.why("absent", "y")
+
+
+def test_a_shared_constant_does_not_join_two_calls():
+    def centred_weights(x):
+        weights = x / x.sum(axis=1, keepdims=True)
+        return weights - weights.mean(axis=0)
+
+    story = explain(xlapy.jit(centred_weights).lower(np.zeros((4096, 4096), np.float32)))
+    assert story.why("sum", "mean").apart is not None
+    assert all(d.fused_seconds is None for d in story.decisions if "third kernel" in d.reason)
+    assert len(set(map(str, story.decisions))) == len(story.decisions)
+    with pytest.raises(xlapy.XlapyError, match="nearest names are mean"):
+        story.why("sum", "means")
+
+
+def test_stepping_shows_a_loops_counter():
+    x, total = np.ones((4, 128), np.float32), xlapy.jit(lambda x: x.sum(axis=1), backend="sim")
+    shuffles = [s for s in step_through(total.executable(x), x) if "shfl_xor" in s.text]
+    assert [s["level"][0, 0] for s in shuffles] == [0, 1, 2, 3, 4]
+    with pytest.raises(xlapy.XlapyError, match="expected an Executable"):
+        step_through(total, x)
 
 
 def test_a_kernel_has_its_bytes_flops_maps_and_ptx():

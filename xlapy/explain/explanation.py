@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +13,7 @@ from xlapy.compiler import parse, snapshot
 from xlapy.errors import ArgumentError
 from xlapy.explain.kernel import KernelReport
 from xlapy.hlo import ops
+from xlapy.hlo.builder import constant_value
 from xlapy.hlo.graph import Instruction, Module
 from xlapy.lowering import Lowering
 from xlapy.options import Options
@@ -90,14 +93,15 @@ class Explanation:
         return queues
 
     def why(self, a: str | int, b: str | int) -> Verdict:
-        """Of two instructions, given by their names or by their lines in the source."""
+        """Of two instructions, each given by its name, its NumPy call's, or its source line."""
         subject = " and ".join(f"line {x}" if isinstance(x, int) else x for x in (a, b))
-        first, second = self._holders(a), self._holders(b)
+        sought = self._descendants(a), self._descendants(b)
+        first, second = map(self._holders, sought)
         for wanted, holders in (a, first), (b, second):
             if not holders:
                 return Verdict(f"{subject} share no kernel", False, self._fate(wanted))
         if common := [region for region in first if region in second]:
-            return self._joined(subject, a, b, common[0], first[common[0]])
+            return self._joined(subject, sought, common[0], first[common[0]])
         pairs = [(x, y) for x in first for y in second if first[x] is second[y]]
         if not pairs:
             return Verdict(
@@ -105,26 +109,34 @@ class Explanation:
             )
         x, y = max(pairs, key=lambda pair: first[pair[0]].kernels.has_edge(*pair))
         decision = first[x].judge(x, y)
-        times = (
-            decision.unfused_seconds,
-            None if "third" in decision.reason else decision.fused_seconds,
-        )
+        times = decision.unfused_seconds, decision.fused_seconds
         return Verdict(f"{subject} are kept apart", False, decision.reason, *times)
 
-    def _holders(self, wanted: str | int) -> dict[Region, PriorityFusion]:
-        """The final kernels that compute what descends from an instruction."""
-        regions = ((r, q) for q in self.queues for r in q.kernels if isinstance(r, Region))
-        return {region: queue for region, queue in regions if _holds(region, wanted)}
+    @cached_property
+    def _regions(self) -> dict[Region, PriorityFusion]:
+        return {r: queue for queue in self.queues for r in queue.kernels if isinstance(r, Region)}
+
+    def _descendants(self, wanted: str | int) -> set[Instruction]:
+        """Constants count only if there is nothing else, since unrelated lines share them."""
+        found = {x for region in self._regions for x in region.members if _is(x, wanted)}
+        return {x for x in found if constant_value(x) is None} or found
+
+    def _holders(self, sought: set[Instruction]) -> dict[Region, PriorityFusion]:
+        return {r: queue for r, queue in self._regions.items() if r.members & sought}
 
     def _joined(
-        self, subject: str, a: str | int, b: str | int, region: Region, queue: PriorityFusion
+        self,
+        subject: str,
+        sought: Sequence[set[Instruction]],
+        region: Region,
+        queue: PriorityFusion,
     ) -> Verdict:
         subject = (
             f"{subject} share the kernel {queue.estimates[region].plan.schedule}_{region.name}"
         )
 
         def both(regions: list[Region]) -> bool:
-            return any(_holds(r, a) and _holds(r, b) for r in regions)
+            return any(all(r.members & own for own in sought) for r in regions)
 
         for step in queue.history:
             if both(step.after) and not both(step.before):
@@ -138,12 +150,18 @@ class Explanation:
         """Why an instruction is in no kernel."""
         found = [[x for x in s.module.instructions() if _is(x, wanted)] for s in self.stages]
         if not any(found):
-            what = f"on line {wanted}" if isinstance(wanted, int) else f"named {wanted!r}"
-            raise ArgumentError(f"the program has no instruction {what}")
+            raise ArgumentError(f"the program has no instruction {self._missing(wanted)}")
         if found[-1]:
             return f"{found[-1][-1].where} is a {found[-1][-1].op.opcode}, which no fusion holds"
         last = max(number for number, instructions in enumerate(found) if instructions)
         return f"the pass {self.stages[last + 1].name} removes {found[last][-1].where}"
+
+    def _missing(self, wanted: str | int) -> str:
+        if isinstance(wanted, int):
+            return f"on line {wanted}"
+        names = {name for x in self.stages[0].module.instructions() for name in _names(x)}
+        close = difflib.get_close_matches(wanted, sorted(names))
+        return f"named {wanted!r}" + f"; the nearest names are {', '.join(close)}" * bool(close)
 
     def html(self) -> str:
         """The report: one page that needs no network."""
@@ -152,7 +170,9 @@ class Explanation:
         return report(self)
 
     def __repr__(self) -> str:
-        return "\n".join([*map(str, self.decisions), "", *(k.summary for k in self.kernels)])
+        return "\n".join(
+            [*map(str, self.decisions), "", *(k.summary for k in self.kernels)]
+        ).strip()
 
     def _repr_html_(self) -> str:
         from xlapy.explain.report import kernel_table
@@ -163,8 +183,8 @@ class Explanation:
 def _is(x: Instruction, wanted: str | int) -> bool:
     if isinstance(wanted, int):
         return x.origin is not None and x.origin.line == wanted
-    return wanted.lstrip("%") in (x.name, x.origin and x.origin.name)
+    return wanted.lstrip("%") in _names(x)
 
 
-def _holds(region: Region, wanted: str | int) -> bool:
-    return any(_is(x, wanted) for x in region.members)
+def _names(x: Instruction) -> list[str]:
+    return [x.name, x.origin.name] if x.origin else [x.name]

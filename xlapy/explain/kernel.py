@@ -111,17 +111,18 @@ class KernelReport:
 
     @property
     def summary(self) -> str:
-        size = f"{self.kernel.blocks} blocks of {self.kernel.threads}"
-        work = f"{self.bytes / 1e6:.3g} MB, {self.flops / 1e6:.3g} MFLOP"
-        return f"{self.name}: {size}, {work}, {self.seconds * 1e6:.1f} us, bound by {self.bound}"
+        blocks = self.kernel.blocks
+        size = f"{blocks} block{'s' * (blocks != 1)} of {self.kernel.threads}"
+        work = f"{quantity(self.bytes, 'B')}, {quantity(self.flops, 'FLOP')}"
+        time = f"{self.seconds * 1e6:.1f} us predicted"
+        return f"{self.name}: {size}, {work}, {time}, bound by {self.bound}"
 
     def describe(self) -> str:
         """All but the source."""
         intensity, rate, roof = self.roofline
         lines = [self.summary, f"plan: {self.plan}"]
-        lines.append(
-            f"roofline: {intensity:.3g} FLOP/byte, {rate / 1e12:.3g} of {roof / 1e12:.3g} TFLOP/s"
-        )
+        rates = f"{quantity(rate, 'FLOP/s')} predicted of {quantity(roof, 'FLOP/s')}"
+        lines.append(f"roofline: {quantity(intensity, 'FLOP/byte')}, {rates}")
         lines.append(f"instructions: {', '.join(x.name for x in self.instructions)}")
         for access in self.maps:
             before, after = (
@@ -136,6 +137,17 @@ class KernelReport:
 
     def _repr_markdown_(self) -> str:
         return f"~~~~text\n{self.describe()}\n~~~~\n{self.kernel._repr_markdown_()}"
+
+
+def quantity(number: float, unit: str) -> str:
+    """To three digits.
+
+    >>> quantity(1.37e11, "FLOP"), quantity(999_999, "B"), quantity(0, "B")
+    ('137 GFLOP', '1 MB', '0 B')
+    """
+    rounded, prefixes = float(f"{number:.3g}"), ("", "k", "M", "G", "T", "P")
+    power = sum(rounded >= 1000**n for n in range(1, len(prefixes)))
+    return f"{rounded / 1000**power:g} {prefixes[power]}{unit}"
 
 
 def _flops(x: Instruction) -> int:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from xlapy.codegen.writer import identifier
 from xlapy.explain.drawing import draw
+from xlapy.explain.kernel import KernelReport, quantity
 from xlapy.explain.timeline import timeline
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction, Module
@@ -23,7 +24,6 @@ from xlapy.passes.pipeline import kernel_computations
 
 if TYPE_CHECKING:
     from xlapy.explain.explanation import Explanation
-    from xlapy.explain.kernel import KernelReport
 
 LONGEST_LINE = 240
 MOST_DRAWN = 80  # In a larger module, only what a pass changed is drawn.
@@ -51,13 +51,15 @@ def report(story: Explanation) -> str:
 
 
 def kernel_table(story: Explanation) -> str:
-    heads = "Kernel", "Instructions", "Blocks", "MB", "MFLOP", "Predicted µs", "Bound by"
+    heads = "Kernel", "Instructions", "Blocks", "Memory", "Arithmetic", "Predicted µs", "Bound by"
     rows = (
         (
             k.name,
             len(k.instructions),
             k.kernel.blocks,
-            *(f"{x:.3g}" for x in (k.bytes / 1e6, k.flops / 1e6, k.seconds * 1e6)),
+            quantity(k.bytes, "B"),
+            quantity(k.flops, "FLOP"),
+            f"{k.seconds * 1e6:.1f}",
             k.bound,
         )
         for k in story.kernels

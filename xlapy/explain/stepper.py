@@ -26,7 +26,7 @@ class Statement:
     text: str
     blocks: range
     threads: int
-    variables: Mapping[str, Tile] = field(repr=False)
+    variables: Mapping[str, Tile | int] = field(repr=False)
 
     def __getitem__(self, name: str) -> Any:
         """A variable as an array whose axes are the block, the thread, and the tile's own."""
@@ -35,6 +35,8 @@ class Statement:
                 f"no {name!r} at line {self.line}, only {', '.join(self.variables)}"
             )
         tile, count = self.variables[name], len(self.blocks) * self.threads
+        if isinstance(tile, int):  # The counter of a loop that all threads run together.
+            return np.full((len(self.blocks), self.threads), tile)
         data = np.moveaxis(np.broadcast_to(tile.data, (*tile.shape, count)), -1, 0)
         return data.reshape(len(self.blocks), self.threads, *tile.shape)
 
@@ -44,6 +46,11 @@ class Statement:
 
 def step_through(executable: Executable, *arguments: Any) -> list[Statement]:
     """Calls an executable of the `sim` backend, and returns its first 10,000 statements."""
+    if not isinstance(executable, Executable):
+        raise ArgumentError(
+            f"expected an Executable, not {type(executable).__name__};"
+            " a jitted function gives one with .executable(*arguments)"
+        )
     if executable.backend != "sim":
         raise ArgumentError(
             f"only the sim backend can be stepped through, not {executable.backend}"
@@ -52,7 +59,8 @@ def step_through(executable: Executable, *arguments: Any) -> list[Statement]:
 
     def watch(machine: Lockstep, line: int, names: Mapping[str, Any]) -> None:
         if len(statements) < MOST_STATEMENTS:
-            kernel, tiles = machine.kernel, {k: x for k, x in names.items() if isinstance(x, Tile)}
+            kernel = machine.kernel
+            tiles = {name: x for name, x in names.items() if isinstance(x, Tile | int)}
             text = kernel.source.splitlines()[line - 1].strip()
             statements.append(
                 Statement(kernel.name, line, text, machine.blocks, kernel.threads, tiles)
