@@ -14,6 +14,7 @@ import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ from xlapy.options import Options
 from xlapy.passes import rewrite
 from xlapy.passes.expanders import expand_meaningless_ops
 from xlapy.runtime.backends import get_backend
-from xlapy.testing.checks import Failure, compiled, failure_of, shrunk
 from xlapy.testing.shrinker import Case
+from xlapy.testing.verdicts import Failure, compiled, failure_of, interpret_changed, shrunk
 
 _TEST = '''"""{culprit}"""
 
@@ -126,9 +127,7 @@ class _Bisector:
     def _judged(self, case: Case, module: Module) -> Failure | None:
         """Of what some passes have made of a case."""
         if not self.command:
-            return failure_of(
-                lambda _: verify(module) or Case(module, case.arguments).expected(), case
-            )  # type: ignore[func-returns-value]
+            return failure_of(partial(interpret_changed, module=module), case)
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "module.hlo")).write_text(str(module))
             status = subprocess.run(
@@ -146,8 +145,12 @@ class _Bisector:
         lowering, token = self._lowering(case), rewrite.fuel.set(fuel)
         try:
             for step in (s for s in lowering.pipeline.passes if s.name not in self.options.disable):
-                crash = failure_of(lambda _, step=step: step.run(lowering.module) and None, case)  # type: ignore[misc]
-                if failure := crash or self._judged(case, lowering.module):
+                try:
+                    step.run(lowering.module)
+                    verify(lowering.module)
+                except Exception as error:
+                    return step.name, Failure.of(error)
+                if failure := self._judged(case, lowering.module):
                     return step.name, failure
         finally:
             rewrite.fuel.reset(token)

@@ -5,66 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, Verbosity, find, settings
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample
 
-from xlapy.compiler import compile
-from xlapy.hlo.element_type import BY_NUMPY
 from xlapy.hlo.graph import Module
-from xlapy.hlo.shape import flatten
 from xlapy.indexing import IndexingMap
 from xlapy.options import Options
 from xlapy.passes.pipeline import run_in_place
-from xlapy.runtime.comparator import mismatch
 from xlapy.testing import strategies
-from xlapy.testing.shrinker import Case, shrink
+from xlapy.testing.arithmetic import EXACT
+from xlapy.testing.shrinker import Case
+from xlapy.testing.verdicts import Failure, compiled, failure_of, interpret_changed, shrunk
 
 Search = st.SearchStrategy[tuple[Module, list[Any]]]
-
-
-class Failure(NamedTuple):
-    kind: str  # A shrunk case must fail with the same kind.
-    message: str
-
-
-def failure_of(
-    run: Callable[[Case], Any], case: Case, *, signed_zeros: bool = False
-) -> Failure | None:
-    """How `run` disagrees with the interpreter, if it does. It may return `None` for no verdict."""
-    try:
-        if (got := run(case)) is None:
-            return None
-    except Exception as error:
-        return Failure(type(error).__name__, f"it raises {type(error).__name__}: {error}")
-    expected = case.expected()
-    problem = mismatch(got, expected) or (_flipped_zero(got, expected) if signed_zeros else None)
-    return Failure("value", problem) if problem else None
-
-
-def _flipped_zero(got: Any, expected: Any) -> str | None:
-    for a, b in zip(*(map(np.asarray, flatten(x)) for x in (got, expected)), strict=True):
-        if (
-            BY_NUMPY[b.dtype].is_float
-            and ((a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b))).any()
-        ):
-            return "a zero has the wrong sign"
-    return None
-
-
-def shrunk(case: Case, failure: Callable[[Case], Failure | None]) -> tuple[Case, Failure]:
-    first = failure(case)
-    assert first is not None, "the failure does not repeat"
-    small = shrink(case, lambda own: (found := failure(own)) and found.kind == first.kind)
-    return small, failure(small) or first
 
 
 def _first(
     strategy: st.SearchStrategy[Any], is_wanted: Callable[[Any], object], examples: int
 ) -> Any:
+    if examples < 1:
+        return None
     # Hypothesis only draws. Shrinking the graph itself is quicker, and keeps the values.
     quick = settings(
         max_examples=examples,
@@ -91,7 +56,7 @@ def _search(
 def check_pass(
     run_pass: Callable[[Module], Module | None],
     programs: Search | None = None,
-    examples: int = 1200,
+    examples: int = 1500,
 ) -> None:
     """Raises `AssertionError`, with a shrunk program, if a pass changes any result or fails.
 
@@ -102,45 +67,39 @@ def check_pass(
     def after_pass(case: Case) -> Any:
         module = case.module.copy()
         run_in_place(run_pass, module, getattr(run_pass, "__name__", "given"))
-        return Case(module, case.arguments).expected()
+        return interpret_changed(case, module)
 
     def failure(case: Case) -> Failure | None:
-        has_sums = any(
-            x.op.computations or x.op.opcode in ("dot", "convolution")
-            for x in case.module.instructions()
-        )
-        return failure_of(after_pass, case, signed_zeros=not has_sums)
+        return failure_of(after_pass, case, is_strict=not case.has_sums)
 
-    defaults = [strategies.arithmetic_programs(), strategies.programs()]
-    for own in defaults if programs is None else [programs]:
-        _search("the pass", own, failure, examples // (2 if programs is None else 1))
+    if programs is None:
+        _search("the pass", strategies.arithmetic_programs(), failure, examples // 4)
+        programs, examples = strategies.focused_programs(), examples - examples // 4
+    _search("the pass", programs, failure, examples)
 
 
 def check_backend(
     backend: str = "sim",
     options: Options | None = None,
     programs: Search | None = None,
-    examples: int = 300,
+    examples: int = 400,
 ) -> None:
     """The same for the whole compiler. Each program also runs unfused, which tries its buffers."""
-    options = options or Options()
+    options, subject = options or Options(), f"the {backend} backend"
 
     def failure(case: Case) -> Failure | None:
         runs = (compiled(backend, own) for own in (options, replace(options, fusion_fuel=0)))
         return next(filter(None, (failure_of(run, case) for run in runs)), None)
 
-    _search(
-        f"the {backend} backend",
-        strategies.programs() if programs is None else programs,
-        failure,
-        examples,
-    )
-
-
-def compiled(backend: str, options: Options) -> Callable[[Case], Any]:
-    # With a function among the options nothing is cached, so a change to the compiler shows.
-    uncached = replace(options, rules=(*options.rules, lambda x: None))
-    return lambda case: compile(case.module, backend, uncached)(*case.arguments)
+    if programs is None:
+        # A fused multiply-add may avoid an overflow, which these programs are full of.
+        exact = compiled(
+            backend, replace(options, disable=(*options.disable, "contract_multiply_add"))
+        )
+        arithmetic = strategies.arithmetic_programs(functions=EXACT)
+        _search(subject, arithmetic, partial(failure_of, exact, is_strict=True), examples // 10)
+        programs, examples = strategies.focused_programs(), examples - examples // 10
+    _search(subject, programs, failure, examples)
 
 
 def points_of(indexing_map: IndexingMap, keep: int | None = None) -> set[tuple[int, ...]]:

@@ -8,6 +8,7 @@ XLA counterpart: hlo_bisect.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -23,6 +24,7 @@ from xlapy.hlo.element_type import BY_NUMPY
 from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.shape import Shape, flatten, leaves
 from xlapy.passes.expanders import expand_meaningless_ops
+from xlapy.passes.fusion.reads import swept_dims
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,21 @@ class Case:
         module = self.module.copy()
         expand_meaningless_ops(module)
         return interpreter.evaluate(module.entry, *self.arguments)
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether some op combines many elements, in an order that a compiler may choose."""
+        kinds = ops.Contraction, ops.Fft, ops.TriangularSolve, ops.Cholesky
+        return any(x.op.computations or isinstance(x.op, kinds) for x in self.module.instructions())
+
+    @property
+    def longest_sum(self) -> int:
+        sweeps = (
+            x
+            for x in self.module.instructions()
+            if isinstance(x.op, ops.Reduction | ops.Contraction)
+        )
+        return max((math.prod(swept_dims(x)) for x in sweeps), default=1)
 
     @property
     def size(self) -> tuple[int, int, int]:
