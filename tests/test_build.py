@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from support import ROOT, check, lowered, whole
+from support import ROOT, check, lowered, python, whole
 
 import xlapy
 from xlapy.device import A100, H100
@@ -94,3 +94,16 @@ def test_processors_with_fewer_features_give_the_same_results(processor, monkeyp
         backend="cpu",
         tolerance=1e-3,
     )
+
+
+@needs_toolkit
+def test_one_process_builds_for_a_gpu_before_and_after_the_cpu(tmp_path):
+    script = """if True:
+    import pathlib, sys, xlapy, xlapy.explain
+    text = pathlib.Path(sys.argv[1]).read_text()
+    (kernel,) = xlapy.explain.explain(text).kernels
+    print(kernel.ptx().count("shfl"), xlapy.compile(text, "cpu").backend, kernel.ptx().count("shfl"))
+    """
+    printed = python("-c", script, ROOT / "examples/softmax.hlo", XLAPY_CACHE_DIR=tmp_path)
+    before, _, after = printed.split()
+    assert before == after != "0"

@@ -49,16 +49,15 @@ def check(request):
         with jax.enable_x64():
             text = function if isinstance(function, str) else lowered(function, *arrays)
         options = xlapy.Options(tf32=tf32, device=device, cost_model=prefer_dots)
-        with preferring(only):
+        with preferring(only), pytest.MonkeyPatch.context() as patch:
+            if older:  # Without its "a", a Hopper runs the code of other GPUs.
+                patch.setattr(Cuda, "target", lambda self: self.device().architecture.rstrip("a"))
             executable = xlapy.compile(text, backend, options)
         got = [np.asarray(x) for x in flatten(executable(*arrays))]
         assert_same(got, run(text, *arrays, backend="interpreter"))
         return executable.kernels
 
-    with pytest.MonkeyPatch.context() as patch:
-        if older and HAS_GPU:  # Without its "a", a Hopper runs the code of other GPUs.
-            patch.setattr(Cuda, "target", lambda self: self.device().architecture.rstrip("a"))
-        yield compare
+    return compare
 
 
 def schedules(kernels):

@@ -153,13 +153,19 @@ def _result_type(call: CallableType, arguments: tuple[Any, ...]) -> Any:
         raise TypingError(f"{call}{arguments}: {error}") from error
 
 
+_MACHINES: dict[str, type[LlvmMachine]] = {}
+
+
 def install(
     target: str, templates: ModuleType, lowering: ModuleType, machine: type[LlvmMachine]
 ) -> None:
     """Registers the language with one of Numba's targets, given that target's two registries."""
+    _MACHINES[target] = machine
 
     def lower_call(context: Any, builder: Any, call: CallableType, kinds: Any, values: Any) -> Any:
-        with machine(builder).active():
+        # numba-cuda also takes over what is registered for the CPU, so ask what is being built.
+        building = "cuda" if builder.module.triple.startswith("nvptx") else "cpu"
+        with _MACHINES[building](builder).active():
             arguments = [_wrap(*pair, builder) for pair in zip(kinds, values, strict=True)]
             return _unwrap(context, builder, call.run(arguments))
 
