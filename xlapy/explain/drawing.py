@@ -76,6 +76,16 @@ def _quoted(*lines: str) -> str:
     return '"' + r"\n".join(f" {line} " for line in plain) + '"'
 
 
+def _kind(x: Instruction) -> str:
+    """What the name of an instruction does not already say."""
+    if isinstance(x.op, ops.Fusion):
+        return f"{len(x.op.callee.graph) - len(x.operands)} instructions"
+    words = [] if x.name.partition(".")[0] == x.op.opcode else [x.op.opcode]
+    if isinstance(x.op, ops.Reduction):
+        words += [f"by {c.root.op.opcode}" for c in x.op.computations if len(c.graph) == 3]
+    return " ".join(words)
+
+
 class _Graph:
     def __init__(self, classes: Callable[[Instruction], str], *, unfolds: bool) -> None:
         self.classes, self.unfolds = classes, unfolds
@@ -95,12 +105,7 @@ class _Graph:
     def _node(self, x: Instruction) -> Iterator[str]:
         self.nodes[x] = f"n{len(self.nodes)}"
         colour = next((c for kind, c in _COLOURS.items() if isinstance(x.op, kind)), "#f4f5f7")
-        kind = (
-            f"{len(x.op.callee.graph) - len(x.operands)} instructions"
-            if isinstance(x.op, ops.Fusion)
-            else x.op.opcode
-        )
-        label, tags = _quoted(x.name, f"{kind} {x.shape}"), _quoted(self.classes(x))
+        label, tags = _quoted(x.name, f"{_kind(x)} {x.shape}".strip()), _quoted(self.classes(x))
         yield f'{self.nodes[x]} [label={label}, fillcolor="{colour}", class={tags}];'
 
     def _edges(self, x: Instruction) -> Iterator[str]:
