@@ -1,6 +1,7 @@
 """The command line, the examples and the code in the docs."""
 
 import doctest
+import re
 
 import numpy as np
 import pytest
@@ -62,3 +63,5 @@ def test_the_examples_in_the_docs_are_true(page):
         page.read_text().replace("```", ""), {}, page.name, str(page), 0
     )
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
+    links = re.findall(r"\]\((?!https)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -159,7 +159,7 @@ def test_donated_state_and_loop_state_are_updated_in_place():
     table, row = whole(1000, 64), whole(64)
     executable = check(lowered(write_rows, table, row, donate_argnums=0), table, row)
     (loop,) = (thunk for thunk in executable.program.thunk.thunks if isinstance(thunk, WhileThunk))
-    assert "copy" not in [kernel.name for kernel in loop.prepare()]
+    assert "copy" not in [thunk.kernel.name for thunk in loop.launches()]
     assert executable.program.temporary_bytes < table.nbytes / 10
 
 

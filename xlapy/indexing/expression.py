@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -213,6 +213,11 @@ def format_sum(terms: Iterable[tuple[str, bool, int]], constant: int) -> str:
 
 def add_terms(terms: Iterable[Term], constant: int = 0) -> Expression:
     """The canonical sum of any expressions with coefficients."""
+    return _add_terms(tuple(terms), constant)
+
+
+@lru_cache(maxsize=1 << 15)
+def _add_terms(terms: tuple[Term, ...], constant: int) -> Expression:
     merged: dict[Expression, int] = {}
     for expression, factor in terms:
         constant += expression.constant * factor
