@@ -78,6 +78,7 @@ MASKS = {
 }
 
 
+@pytest.mark.slow
 @on_compiled_backends
 @settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
@@ -158,6 +159,7 @@ def test_the_code_between_the_products_is_the_programs(backend, name):
     assert nests(check(lambda *x: function(*x), *inputs(100, 200, 32), backend=backend)) == sweeps
 
 
+@pytest.mark.slow
 @on_compiled_backends
 @pytest.mark.parametrize("depth, dtype", [(128, BF16), (256, np.float16), (96, np.float32)])
 @pytest.mark.parametrize("groups", [1, 4])

@@ -36,6 +36,7 @@ def kernels_of(program, device):
     return dict.fromkeys(xlapy.compile(program, "sim", xlapy.Options(device=device)).kernels)
 
 
+@pytest.mark.slow
 @needs_toolkit
 @for_each_gpu
 def test_every_schedule_builds_a_cubin(device):

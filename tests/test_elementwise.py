@@ -167,6 +167,7 @@ def test_reduce_precision_rounds_as_the_narrower_type_does(backend):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", COMPILED)
 def test_complex_functions(backend):
     generator = np.random.default_rng(0)

@@ -123,6 +123,7 @@ def test_segment_sum_applies_every_duplicate_and_drops_strays(backend, determini
     assert any("atomic" in source for source in sources) == (backend != "cpu" and not deterministic)
 
 
+@pytest.mark.slow
 @on_all_backends
 @pytest.mark.parametrize("length", [1, 12, 97, 360])
 def test_fourier_transforms(backend, length):
@@ -133,6 +134,7 @@ def test_fourier_transforms(backend, length):
     agrees(transforms, normal(3, length), backend=backend, tolerance=3e-6)
 
 
+@pytest.mark.slow
 @on_all_backends
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
@@ -153,6 +155,7 @@ def test_cholesky_of_an_indefinite_matrix_is_nan(backend):
     agrees(jnp.linalg.cholesky, np.float32([[[1, 2], [2, 1]], [[4, 0], [0, 9]]]), backend=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["interpreter", "cpu"])
 @pytest.mark.parametrize(
     ("algorithm", "words"),

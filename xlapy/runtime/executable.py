@@ -60,7 +60,9 @@ class Executable:
         # For each array of the result: its form, its place among a call's blocks, and its pool.
         places = [allocation - FIRST_ARGUMENT for allocation in program.results]
         pinned = runner.pinned_memory or runner.memory
-        memories = [pinned if n in program.pinned_results else runner.memory for n in program.results]
+        memories = [
+            pinned if n in program.pinned_results else runner.memory for n in program.results
+        ]
         self._results = [
             (form_of(shape, memory), place, deque[Block](maxlen=POOLED_BLOCKS))
             for shape, memory, place in zip(results, memories, places, strict=True)

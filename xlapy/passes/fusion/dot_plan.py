@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from xlapy.hlo.element_type import S32, ElementType
 from xlapy.hlo.graph import Instruction
@@ -75,6 +75,7 @@ class ProductPlan(ParallelPlan):
         batch, outer, column, inner = unflatten(self.block, (batches, down // band, along, band))
         return batch, (outer * band + inner) * self.tile[0], column * self.tile[1]
 
+    @lru_cache(maxsize=1 << 12)  # noqa: B019  (A plan is a small value.)
     def index(self, row: Expression, column: Expression) -> Index:
         found: dict[int, Expression] = {}
         for axes, number in zip(self.groups, (self.corner[0], row, column), strict=True):

@@ -208,6 +208,8 @@ def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
         return Reads([Read(operand, index if operand.array.rank else ()) for operand in x.operands])
     if isinstance(x.op, ops.GetTupleElement):
         return Reads([Read(x.operands[0], index)])
+    if isinstance(x.op, Rearrangement):
+        return Reads([Read(x.operands[0], *apply_map(operand_maps(x)[0], index))])
     maps, shapes = operand_maps(x), [operand.array for operand in x.operands]
     if isinstance(x.op, Densify):
         pair = [Read(x.operands[0], *apply_map(maps[0], index, (constant(n),))) for n in range(2)]

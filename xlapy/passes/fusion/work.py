@@ -19,6 +19,7 @@ from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.elementwise import FUNCTIONS
+from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
@@ -79,7 +80,7 @@ class Traffic(NamedTuple):
 
 def _distinct(ordered: Any) -> Any:
     """Ten times as quick as `np.unique`, which would hash them."""
-    return ordered[np.diff(ordered, prepend=ordered[0] - 1) != 0]
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])]
 
 
 @lru_cache(maxsize=1 << 13)
@@ -95,10 +96,11 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
         start.evaluate(point), lanes.evaluate(point), np.empty((threads, 1, 1, 1))
     )[:2]
     addresses = (starts + pattern).reshape(threads, -1) * bits // 8
-    # Lanes move together if they have the same start and lie in one vector.
+    # Lanes move together if they have the same start and lie in one vector. NumPy finds distinct
+    # pairs much faster as complex numbers than as columns.
     vector = device.vector_bytes * 8 // bits
     vectors = pattern[0].reshape(-1) // (min(vector, aligned) if device.is_gpu else vector)
-    _, firsts = np.unique(np.stack([starts[0].reshape(-1), vectors]), axis=1, return_index=True)
+    _, firsts = np.unique(starts[0].reshape(-1) + 1j * vectors, return_index=True)
     warp = np.sort(addresses[: device.warp_size, firsts] // LINE_BYTES, axis=0)
     lines = (int(np.count_nonzero(np.diff(warp, axis=0))) + len(firsts)) * ceil_div(
         threads, device.warp_size
@@ -125,10 +127,12 @@ def _extent(index: Index) -> tuple[int, int]:
 
 def _flops(x: Instruction) -> float:
     """Instructions for one element, or for one term of a sweep."""
-    dtypes = [result_shape(y).dtype for y in (x, *x.operands[:1])]
-    slowdown = 2 if any(dtype.bits == 64 for dtype in dtypes) else 1
+    if isinstance(x.op, Rearrangement | ops.Constant):
+        return 0
+    dtype, given = result_shape(x).dtype, result_shape((x.operands or [x])[0]).dtype
+    slowdown = 2 if 64 in (dtype.bits, given.bits) else 1
     if isinstance(x.op, ops.Elementwise):
-        rounding = 2 if dtypes[0].compute_type is not dtypes[0] else 0
+        rounding = 2 if dtype.compute_type is not dtype else 0
         return FUNCTIONS[x.op.name].cost * slowdown + rounding
     if isinstance(x.op, ops.Reduction):
         return sum(_flops(y) for y in x.op.combiner.graph)
