@@ -119,7 +119,7 @@ def first_results(contender: Contender, workload: Workload) -> list[np.ndarray]:
 
 def results_in_float64(workload: Workload, inputs: Tree) -> list[np.ndarray]:
     wide = jax.tree.map(lambda x: x.astype(float) if "float" in x.dtype.name else x, inputs)
-    with jax.enable_x64():
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):  # It needs much memory.
         return [np.array(x) for x in jax.tree.leaves(workload.jit()(*wide))]
 
 
