@@ -21,7 +21,7 @@ from xlapy.indexing import (
 )
 from xlapy.indexing.expression import Division, add_terms
 from xlapy.indexing.simplifier import RULES
-from xlapy.testing.checks import points_of as table
+from xlapy.testing.maps import points_of as table
 from xlapy.testing.strategies import indexing_maps as maps
 from xlapy.testing.strategies import intervals
 

@@ -89,11 +89,15 @@ def explain(arguments: argparse.Namespace) -> int:
 
 
 def bisect(arguments: argparse.Namespace) -> int:
-    from xlapy.testing import bisect
+    try:
+        from xlapy.testing import bisect
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"bisect needs {error.name}: pip install 'xlapy[testing]'") from None
 
     module, options = xlapy.parse(read_module(arguments.file)), load_options(arguments.options)
     inputs = inputs_for([x.shape for x in module.entry.parameters], arguments)
-    finding = bisect(module, inputs, arguments.backend, options, shlex.split(arguments.command))
+    command = shlex.split(arguments.command)
+    finding = bisect(module, inputs, arguments.backend, options, command, arguments.tolerance)
     if finding is None:
         print("nothing fails on this program and these inputs")
         return 0
@@ -135,6 +139,7 @@ def make_parser() -> argparse.ArgumentParser:
     explaining.add_argument("--why", nargs=2, metavar=("A", "B"), help="two names or line numbers")
     explaining.add_argument("--ptx", action="store_true", help="print kernels as PTX")
     bisecting.add_argument("--command", default="", help="judges a module, whose path is appended")
+    bisecting.add_argument("--tolerance", type=float, help="default: that of the coarsest float")
     bisecting.add_argument("--test", type=Path, metavar="OUT", help="default: test_bisected.py")
     caching = commands.add_parser("cache", help="show the compile cache")
     caching.add_argument("--clear", action="store_true")

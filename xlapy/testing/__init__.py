@@ -1,8 +1,10 @@
 """Tests a pass, a backend or the compiler itself against the interpreter.
 
->>> check_pass(lambda module: module, examples=20)
 >>> import xlapy
->>> check_pass(lambda module: xlapy.parse(str(module).replace(" maximum(", " minimum(")))
+>>> check_pass(lambda module: module, examples=20)
+>>> def swap(module):
+...     return xlapy.parse(str(module).replace(" maximum(", " minimum("))
+>>> check_pass(swap)  # doctest: +ELLIPSIS
 Traceback (most recent call last):
 AssertionError: the pass is wrong: ... maximum(...
 
@@ -11,9 +13,11 @@ AssertionError: the pass is wrong: ... maximum(...
 
 from xlapy.runtime.comparator import mismatch
 from xlapy.testing import strategies
-from xlapy.testing.bisector import Finding, bisect
+from xlapy.testing.bisector import bisect
+from xlapy.testing.case import Case
 from xlapy.testing.checks import check_backend, check_pass, check_simplifier
-from xlapy.testing.shrinker import Case, shrink
+from xlapy.testing.finding import Finding
+from xlapy.testing.shrinker import shrink
 
 __all__ = [
     "Case",

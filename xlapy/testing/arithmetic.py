@@ -48,10 +48,12 @@ def arithmetic_programs(
     steps: int = 8, functions: Collection[str] = tuple(FUNCTIONS)
 ) -> st.SearchStrategy[Program]:
     """Elementwise ops of every kind on awkward values. Each step is a result."""
-    return generators.map(lambda random: _program(random, steps, functions))
+    return generators.map(lambda random: arithmetic_program(random, steps, functions))
 
 
-def _program(random: Random, steps: int, functions: Collection[str]) -> Program:
+def arithmetic_program(
+    random: Random, steps: int = 8, functions: Collection[str] = tuple(FUNCTIONS)
+) -> Program:
     entry, shape = Computation("main"), Shape(random.choice(TYPES), (128,))
     values, awkward = [entry.parameter(shape) for _ in range(2)], awkward_values(shape.dtype)
 

@@ -76,11 +76,22 @@ class Growth:
         return np.asarray(self.pick([flat * 0, flat % 4, triangle * 3, flat * flat % 5]) + first)
 
     def grow(self, steps: int) -> None:
+        kind = self.pick(self.kinds)
         for _ in range(steps):
-            x = self.values[-min(self.pick([1, 1, 1, 2, 3, 4]), len(self.values))]
-            y = getattr(self, self.pick(self.kinds))(x)
+            x = self.values[-min(self.pick([1, 1, 1, 1, 2, 3]), len(self.values))]
+            y = getattr(self, kind)(x)
             if y is not None and y.array.size <= self.most:
                 self.values.append(y)
+            if self.integer(0, 3) < 3:  # Many rules are for two of a kind in a row.
+                kind = self.pick(self.kinds)
+
+    def results(self) -> list[Instruction]:
+        """The last value and a few more. Nothing reads them, so they need not be clamped."""
+        chosen = self.values[-1], *(self.pick(self.values) for _ in range(self.integer(0, 2)))
+        return [
+            x.operands[1] if x.op == ops.Clamp() and x.array.dtype in (F32, F64) else x
+            for x in chosen
+        ]
 
     def binary(self, x: Instruction) -> Instruction | None:
         name = self.pick(["add", "multiply", "subtract", "maximum", "minimum"])
@@ -141,8 +152,9 @@ class Growth:
 
     def reduce(self, x: Instruction) -> Instruction | None:
         total = builder.reduce(self.pick(["add", "maximum", "minimum"]), x, self.axes(x))
-        if self.integer(0, 2) == 2:
-            total = make(total.op, x, self.like(x, x.array.with_dims(())))
+        if self.integer(0, 1):  # An initial value that is not neutral, and may even win.
+            beyond = builder.convert(builder.constant(x, self.pick([-8, 7]), S32), x.array.dtype)
+            total = make(total.op, x, self.pick([beyond, self.like(x, beyond.array)]))
         return tame(total)
 
     def normalise(self, x: Instruction) -> Instruction | None:

@@ -12,6 +12,7 @@ from xlapy.hlo import ops
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Alias, Computation, Instruction, Module
 from xlapy.hlo.shape import Dims, Shape
+from xlapy.passes.dce import eliminate_dead_code
 from xlapy.testing.growth import MAX_ELEMENTS, SIZES, TYPES, Growth
 
 Program = tuple[Module, list[Any]]
@@ -55,42 +56,41 @@ def programs(
 ) -> Program:
     """A module, which may donate some arguments, and its arguments. Hypothesis can shrink it."""
     shape = Shape(draw(types), draw(dims))
-    return _grown(draw(st.randoms(use_true_random=False)), shape, kinds, steps)
+    return _grown(
+        draw(st.randoms(use_true_random=False)), shape, kinds, draw(st.integers(1, steps))
+    )
 
 
 def focused_programs() -> st.SearchStrategy[Program]:
     """Each has only a few kinds of op, which therefore meet each other. Some have a long axis.
 
-    A rule for two transposes in a row would hardly ever fire among thirty kinds. Hypothesis cannot
-    shrink these programs, but `shrink` can.
+    A rule for a transpose of a broadcast would hardly ever fire among thirty kinds. Hypothesis
+    cannot shrink these programs, but `shrink` can.
     """
-    return generators.map(_focused)
+    return generators.map(focused_program)
 
 
-def _focused(random: Random) -> Program:
-    if random.random() < 0.1:  # Long enough for many warps, or to be split among blocks.
+def focused_program(random: Random) -> Program:
+    dtype, steps = random.choice(TYPES), random.randint(2, 7)
+    if random.random() < 0.12:  # Long enough for many warps, or to be split among blocks.
         length = random.randrange(500, random.choice([5000, 70_000]))
         sizes = random.sample([length, random.randint(1, 3)], 2)
-        return _grown(random, Shape(random.choice(TYPES), tuple(sizes)), SWEEPS, 3)
+        return _grown(random, Shape(dtype, tuple(sizes)), SWEEPS, min(steps, 3))
     sizes = random.choices(
-        SIZES[: random.choice([3, len(SIZES)])], k=random.choice([0, 1, 2, 2, 3, 3])
+        random.choice([SIZES[:4], SIZES]), k=random.choice([0, 1, 2, 2, 3, 3, 3])
     )
     while not _is_small(tuple(sizes)):
         sizes.pop()
-    kinds = [
-        random.choice(random.choice(list(FAMILIES.values()))) for _ in range(random.randint(1, 4))
-    ]
-    return _grown(random, Shape(random.choice(TYPES), tuple(sizes)), kinds, 7)
+    families = random.choices(list(FAMILIES.values()), k=random.randint(1, 2))
+    kinds = [random.choice(random.choice(families)) for _ in range(random.randint(2, 4))]
+    return _grown(random, Shape(dtype, tuple(sizes)), kinds, steps)
 
 
 def _grown(random: Random, shape: Shape, kinds: Sequence[str], steps: int) -> Program:
     entry = Computation("main")
     growth = Growth(random, [entry.parameter(shape)], kinds, is_entry=True)
-    growth.grow(random.randint(1, steps))
-    results = [
-        growth.values[-1],
-        *(growth.pick(growth.values) for _ in range(random.randint(0, 2))),
-    ]
+    growth.grow(steps)
+    results = growth.results()
     module, aliases = finished("random", entry, results), {}
     for position, result in enumerate(results):
         fitting = [n for n, x in enumerate(entry.parameters) if x.shape == result.shape]
@@ -99,10 +99,8 @@ def _grown(random: Random, shape: Shape, kinds: Sequence[str], steps: int) -> Pr
             aliases[number] = Alias((position,), number, ())
     module.aliases = tuple(aliases.values())
     # Values of one sign show a zero that has strayed into a maximum or a minimum.
-    generator, signs = (
-        np.random.default_rng(random.randint(0, 9)),
-        [(-4, 8), (-4, 8), (-8, 0), (1, 8)],
-    )
+    signs = (-4, 8), (-4, 8), (-8, 0), (1, 8)
+    generator = np.random.default_rng(random.randint(0, 9))
     return module, [
         generator.integers(*random.choice(signs), x.array.dims).astype(x.array.dtype.numpy)
         for x in entry.parameters
@@ -111,6 +109,6 @@ def _grown(random: Random, shape: Shape, kinds: Sequence[str], steps: int) -> Pr
 
 def finished(name: str, entry: Computation, results: Sequence[Instruction]) -> Module:
     entry.root = entry.add(ops.Tuple(), *results)
-    for x in list(entry.graph):
-        entry.remove_if_unused(x)
-    return Module(name, entry)
+    for computation in (module := Module(name, entry)).computations():
+        eliminate_dead_code(computation)
+    return module

@@ -1,156 +1,140 @@
 """Makes a failing program small, while it still fails in the same way.
 
-It tries an instruction as the root, an operand in place of its user, a parameter in place of what
-computes it, and smaller sizes. Each cut keeps the values that the interpreter gave.
+It tries an instruction as the root, a parameter, an operand or a constant in place of an
+instruction, a callee by itself, and smaller sizes. A new parameter is given the value that the
+interpreter found there.
 
 XLA counterpart: hlo_bisect.
 """
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from xlapy.compiler import parse
 from xlapy.errors import XlapyError
-from xlapy.hlo import interpreter, ops
-from xlapy.hlo.element_type import BY_NUMPY
-from xlapy.hlo.graph import Computation, Instruction, Module
-from xlapy.hlo.shape import Shape, flatten, leaves
-from xlapy.passes.expanders import expand_meaningless_ops
-from xlapy.passes.fusion.reads import swept_dims
+from xlapy.hlo import builder, ops
+from xlapy.hlo.graph import Alias, Computation, Instruction, Module
+from xlapy.hlo.shape import Shape, flatten, leaves, unflatten
+from xlapy.testing.case import Case
+
+LONG = 256  # Such an axis is cut first, since it slows every other try.
 
 
-@dataclass(frozen=True)
-class Case:
-    """A module with one argument for each parameter."""
-
-    module: Module
-    arguments: list[Any]
-
-    def expected(self) -> Any:
-        """The interpreter's result."""
-        module = self.module.copy()
-        expand_meaningless_ops(module)
-        return interpreter.evaluate(module.entry, *self.arguments)
-
-    @property
-    def has_sums(self) -> bool:
-        """Whether some op combines many elements, in an order that a compiler may choose."""
-        kinds = ops.Contraction, ops.Fft, ops.TriangularSolve, ops.Cholesky
-        return any(x.op.computations or isinstance(x.op, kinds) for x in self.module.instructions())
-
-    @property
-    def longest_sum(self) -> int:
-        sweeps = (
-            x
-            for x in self.module.instructions()
-            if isinstance(x.op, ops.Reduction | ops.Contraction)
-        )
-        return max((math.prod(swept_dims(x)) for x in sweeps), default=1)
-
-    @property
-    def size(self) -> tuple[int, int, int]:
-        instructions = self.module.instructions()
-        elements = sum(leaf.size for x in instructions for leaf in leaves(x.shape))
-        return sum(bool(x.operands) for x in instructions), len(instructions), elements
-
-    def __str__(self) -> str:
-        names = (x.name for x in self.module.entry.parameters)
-        listed = (f"{name} = {value!r}" for name, value in zip(names, self.arguments, strict=True))
-        return "\n".join([str(self.module), *listed])
-
-    def as_python(self) -> str:
-        """The arguments as an expression that gives the same bits."""
-
-        def spelt(value: Any) -> str:
-            if isinstance(value, tuple):
-                return f"({''.join(f'{spelt(item)}, ' for item in value)})"
-            numbers = value.astype(BY_NUMPY[value.dtype].compute_type.numpy).ravel().tolist()
-            return f"np.array({numbers}, {value.dtype.name!r}).reshape({value.shape})".replace(
-                "nanj", "nan * 1j"
-            ).replace("infj", "inf * 1j")
-
-        return f"[{', '.join(map(spelt, self.arguments))}]"
-
-
-def shrink(case: Case, fails: Callable[[Case], object]) -> Case:
-    """The smallest case that is found for which `fails` is true."""
+def shrink(case: Case, fails: Callable[[Case], object], seconds: float = 60) -> Case:
+    """The smallest case that is found, in about that time, for which `fails` is true."""
+    deadline = time.monotonic() + seconds
     while True:
-        smaller = (own for own in _candidates(case) if own.size < case.size and fails(own))
+        timely = takewhile(lambda _: time.monotonic() < deadline, _candidates(case))
+        smaller = (own for own in timely if own.size < case.size and fails(own))
         if (found := next(smaller, None)) is None:
             return case
         case = found
 
 
+def _results(module: Module) -> list[Instruction]:
+    root = module.entry.root
+    return list(root.operands) if isinstance(root.op, ops.Tuple) else [root]
+
+
 def _candidates(case: Case) -> Iterator[Case]:
-    order = case.module.entry.post_order()
-    values = dict(zip(order, _rebuilt(case, None, {}, order).expected(), strict=True))
-    root, computed = order[-1], [x for x in order if x.operands]
+    order, results = case.module.entry.post_order(), _results(case.module)
+    if not results:
+        return
+    every = _rebuilt(case, [*order, order[-1]]).expected()  # At least two, so it is a tuple.
+    values = dict(zip(order, every, strict=False))
+    computed = [x for x in order if x.operands and not isinstance(x.op, ops.Tuple)]
+    yield Case(Module(case.module.name, case.module.entry), case.arguments)  # Nothing donated.
+    yield _rebuilt(case, results)
+    sizes = sorted({n for x in flatten(tuple(case.arguments)) for n in x.shape}, reverse=True)
+    for size in (n for n in sizes if n > LONG):
+        yield from _resized(case, size, [size // 16, size // 2])
     # Cutting in the middle first makes a long program take few tries.
-    halving = sorted(range(len(computed)), key=lambda n: -((n + 1) & -(n + 1)))
-    yield _rebuilt(case, root, {})
-    for x in (computed[n] for n in halving):
-        yield _rebuilt(case, x, {})
-        if x is not root:
-            yield _rebuilt(case, root, {x: values[x]})
+    for _, x in sorted(enumerate(computed, 1), key=lambda item: -(item[0] & -item[0])):
+        yield _rebuilt(case, [x])
+        if isinstance(x.shape, Shape):
+            yield _rebuilt(case, results, {x: values[x]})
+    for n in range(len(results)) if len(results) > 1 else ():
+        yield _rebuilt(case, results[:n] + results[n + 1 :])
     for x in computed:
-        yield from (_rebuilt(case, root, {x: y}) for y in x.operands if y.shape == x.shape)
-        if isinstance(x.op, ops.Call):
-            yield Case(Module(case.module.name, x.op.callee), [values[y] for y in x.operands])
-    yield from _resized(case)
+        yield from (_rebuilt(case, results, {x: y}) for y in x.operands if y.shape == x.shape)
+        yield from _callees(case, x, [values[y] for y in x.operands])
+        if isinstance(x.shape, Shape) and x.shape.size:
+            yield _rebuilt(case, results, {x: ops.Constant.of(np.array(values[x].flat[0]))})
+    for size in (n for n in sizes if 1 < n <= LONG):
+        yield from _resized(case, size, sorted({1, 2, size // 2, size - size // 4 - 1} - {size}))
+
+
+def _callees(case: Case, x: Instruction, operands: list[Any]) -> Iterator[Case]:
+    """A callee, a loop's first turn or a branch, as a program of its own."""
+    match x.op:
+        case ops.Call(callee) | ops.While(_, callee):
+            yield Case(Module(case.module.name, callee), operands)
+        case ops.Conditional(branches):
+            for branch, operand in zip(branches, operands[1:], strict=True):
+                yield Case(Module(case.module.name, branch), [operand])
 
 
 def _rebuilt(
-    case: Case,
-    root: Instruction | None,
-    changes: dict[Instruction, Any],
-    every: list[Instruction] | None = None,
+    case: Case, results: Sequence[Instruction], changes: dict[Instruction, Any] | None = None
 ) -> Case:
-    """What `root` needs, or a tuple of `every` instruction. A change is an operand or a value."""
+    """What `results` need. A change is an operand, a constant to fill with, or an argument."""
     old, new, arguments = case.module.entry, Computation("main"), list[Any]()
-    given = dict(zip(old.parameters, case.arguments, strict=True)) | changes
-    cut = [x for x, value in changes.items() if not isinstance(value, Instruction)]
+    given = dict(zip(old.parameters, case.arguments, strict=True)) | (changes or {})
+    cut = {x for x, value in given.items() if not isinstance(value, Instruction)}
     copies: dict[Instruction, Instruction] = {}
 
     def copy_of(x: Instruction) -> Instruction:
-        if x not in copies:
-            copies[x] = new.parameter(x.shape, x.name)
+        if x not in copies and isinstance(given[x], ops.Constant):
+            copies[x] = builder.broadcast(new.add(given[x]), x.array.dims)
+        elif x not in copies:
+            copies[x] = new.parameter(x.shape, x.name if x.origin else None)
             arguments.append(given[x])
         return copies[x]
 
-    for x in old.post_order(every or [root or old.root], skip=[*cut, *old.parameters]):
-        copies[x] = (
-            copy_of(changes[x]) if x in changes else new.add_copy(x, *map(copy_of, x.operands))
-        )
-    new.root = copy_of(root) if root else new.add(ops.Tuple(), *map(copy_of, every or ()))
+    for x in old.post_order(results, skip=cut):
+        copies[x] = copy_of(given[x]) if x in given else new.add_copy(x, *map(copy_of, x.operands))
+    new.root = builder.one_or_tuple(list(map(copy_of, results)))
     for x in list(new.graph):
         new.remove_if_unused(x)
-    return Case(Module(case.module.name, new), arguments)
+    aliases = {
+        new.parameters.index(copies[donated]): (results.index(result),) * (len(results) > 1)
+        for donated, result in _donations(case.module)
+        if result in results and copies.get(donated) in new.parameters
+    }
+    kept = {path: Alias(path, number, ()) for number, path in aliases.items()}
+    return Case(Module(case.module.name, new, tuple(kept.values())), arguments)
 
 
-def _resized(case: Case) -> Iterator[Case]:
-    """One size is made smaller wherever the text has it. Most such modules do not verify."""
-    if not all(isinstance(x.shape, Shape) for x in case.module.entry.parameters):
-        return
+def _donations(module: Module) -> Iterator[tuple[Instruction, Instruction]]:
+    """The parameters that are donated whole, each with the result that takes its place."""
+    results = _results(module)
+    for path, number, _ in module.aliases:
+        donated, position = module.entry.parameters[number], path[0] if path else 0
+        if position < len(results) and results[position].shape == donated.shape:
+            yield donated, results[position]
+
+
+def _resized(case: Case, size: int, smaller: Sequence[int]) -> Iterator[Case]:
+    """A size is changed wherever the text has it. Many such modules do not verify."""
     text = str(case.module)
-    for size in sorted(
-        {n for x in flatten(tuple(case.arguments)) for n in x.shape if n > 1}, reverse=True
-    ):
-        for smaller in dict.fromkeys((1, 2, size // 2, size - 1)):
-            with suppress(XlapyError):
-                module = parse(re.sub(rf"(?<=[\[,:]){size}(?=[\],:])", str(smaller), text))
-                shapes = [x.array.dims for x in module.entry.parameters]
-                for end in 0, -1:
-                    cuts = (
-                        [slice(-n, None) if end and n else slice(n) for n in dims]
-                        for dims in shapes
-                    )
-                    parts = [np.array(x[*cut]) for x, cut in zip(case.arguments, cuts, strict=True)]
-                    yield Case(module, parts)
+    for new in smaller:
+        with suppress(XlapyError):
+            module = parse(re.sub(rf"(?<=[\[,:]){size}(?=[\],:])", str(new), text))
+            for is_tail in False, True:
+                pairs = zip(case.arguments, module.entry.parameters, strict=True)
+                yield Case(module, [_cropped(value, x, is_tail) for value, x in pairs])
+
+
+def _cropped(value: Any, parameter: Instruction, is_tail: bool) -> Any:
+    def crop(x: Any, shape: Shape) -> Any:
+        return np.array(x[*(slice(-n, None) if is_tail and n else slice(n) for n in shape.dims)])
+
+    return unflatten(parameter.shape, map(crop, flatten(value), leaves(parameter.shape)))

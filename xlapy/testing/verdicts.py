@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from xlapy.compiler import compile
+from xlapy.errors import XlapyError
 from xlapy.hlo import interpreter, ops
 from xlapy.hlo.element_type import BY_NUMPY
 from xlapy.hlo.graph import Module
 from xlapy.hlo.ops.elementwise import widen
 from xlapy.hlo.shape import flatten
 from xlapy.options import Options
+from xlapy.program import Host, WhileThunk
 from xlapy.runtime.comparator import mismatch, tolerance
-from xlapy.testing.shrinker import Case, shrink
+from xlapy.testing.case import Case
+from xlapy.testing.shrinker import shrink
 
 MOST_TURNS = 1000
 
@@ -27,52 +33,74 @@ class Failure(NamedTuple):
 
     @staticmethod
     def of(error: Exception) -> Failure:
-        return Failure(type(error).__name__, f"it raises {type(error).__name__}: {error}")
+        kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1].name
+        place = "it" if isinstance(error, XlapyError) else place  # Those say where themselves.
+        return Failure(kind, f"{place} raises {kind}: {error}")
 
 
 def failure_of(
-    run: Callable[[Case], Any], case: Case, *, is_strict: bool = False
+    run: Callable[[Case], Any], case: Case, at_least: float = 0, *, is_strict: bool = False
 ) -> Failure | None:
-    """How `run` disagrees with the interpreter, if it does."""
+    """How `run` disagrees with the interpreter, if it does. `at_least` is as for `mismatch`."""
     try:
         got = run(case)
     except Exception as error:
         return Failure.of(error)
-    problem = disagreement(got, case, is_strict=is_strict)
+    expected = case.expected()
+    with np.errstate(all="ignore"):
+        # Most results agree closely, so the length of the sums is found only when it matters.
+        problem = mismatch(got, expected) and mismatch(got, expected, case.longest_sum, at_least)
+        problem = problem or (_strict_mismatch(got, expected) if is_strict else None)
     return Failure("value", problem) if problem else None
 
 
-def disagreement(got: Any, case: Case, *, is_strict: bool = False) -> str | None:
-    """`mismatch` scales its tolerance to an array's large values. Strictly, each has its own."""
-    expected = case.expected()
-    with np.errstate(all="ignore"):
-        if (problem := mismatch(got, expected, case.longest_sum)) or not is_strict:
-            return problem
-        for number, (x, y) in enumerate(zip(flatten(got), flatten(expected), strict=True)):
-            if BY_NUMPY[y.dtype].is_float:
-                a, b = widen(np.asarray(x)), widen(np.asarray(y))
-                wrong = ~np.isclose(a, b, tolerance(y.dtype, 1), 0, equal_nan=True)
-                wrong |= (b == 0) & (np.signbit(a) != np.signbit(b))
-                if wrong.any():
-                    return f"array {number} has {a[wrong][0]} where {b[wrong][0]} is expected"
+def _strict_mismatch(got: Any, expected: Any) -> str | None:
+    """`mismatch` scales its tolerance to an array's large values. Here each has its own."""
+    for number, (x, y) in enumerate(zip(flatten(got), flatten(expected), strict=True)):
+        if BY_NUMPY[y.dtype].is_float:
+            a, b = widen(np.asarray(x)), widen(np.asarray(y))
+            wrong = ~np.isclose(a, b, tolerance(y.dtype, 1), 0, equal_nan=True)
+            wrong |= (b == 0) & (np.signbit(a) != np.signbit(b))
+            if wrong.any():
+                return f"array {number} has {a[wrong][0]} where {b[wrong][0]} is expected"
     return None
 
 
-def shrunk(case: Case, failure: Callable[[Case], Failure | None]) -> tuple[Case, Failure]:
+def shrunk(
+    case: Case, failure: Callable[[Case], Failure | None], seconds: float
+) -> tuple[Case, Failure]:
     if (first := failure(case)) is None:
         return case, Failure("unsteady", "it failed once, and not when it was run again")
-    small = shrink(case, lambda own: (found := failure(own)) and found.kind == first.kind)
+    small = shrink(case, lambda own: (found := failure(own)) and found.kind == first.kind, seconds)
     return small, failure(small) or first
 
 
 def compiled(backend: str, options: Options) -> Callable[[Case], Any]:
     # With a function among the options nothing is cached, so a change to the compiler shows.
     uncached = replace(options, rules=(*options.rules, lambda x: None))
-    return lambda case: compile(case.module, backend, uncached)(*case.arguments)
+
+    def run(case: Case) -> Any:
+        executable = compile(case.module, backend, uncached)
+        with mock.patch.object(WhileThunk, "execute", _execute_counting):
+            return executable(*case.arguments)
+
+    return run
 
 
-class EndlessLoopError(Exception):
-    """A wrong pass can easily make a loop that never ends."""
+class TripCountError(Exception):
+    """A wrong pass, or a counter whose buffer is overwritten, can make a loop that never ends."""
+
+
+def _execute_counting(loop: WhileThunk, host: Host) -> None:
+    """Holds a loop that the host runs, as the simulator's all are, to its known trip count."""
+    for turns in itertools.count():
+        loop.condition.execute(host)
+        goes_on = bool(host.read_scalar(loop.predicate))
+        if loop.trip_count is not None and goes_on != (turns < loop.trip_count):
+            raise TripCountError(f"a loop does not take its {loop.trip_count} turns")
+        if not goes_on:
+            return
+        loop.body.execute(host)
 
 
 class _BoundedWhile(ops.While):
@@ -81,24 +109,26 @@ class _BoundedWhile(ops.While):
             if not interpreter.evaluate(self.condition, state):
                 return state
             state = interpreter.evaluate(self.body, state)
-        raise EndlessLoopError(f"a loop now takes over {MOST_TURNS} turns")
+        raise TripCountError(f"a loop now takes over {MOST_TURNS} turns")
 
 
-def _bounded(module: Module, arguments: list[Any]) -> Any:
-    module = module.copy()
-    for x in module.instructions():
+def _bounded(case: Case) -> Any:
+    if case.find(ops.While):
+        case = Case(case.module.copy(), case.arguments)
+    for x in case.instructions:
         if isinstance(x.op, ops.While):
             x.op = _BoundedWhile(x.op.condition, x.op.body)
-    return Case(module, arguments).expected()
+    return case.expected()
 
 
 def interpret_changed(case: Case, module: Module) -> Any:
     """The result of what passes made of a case. Its loops may be long only if the case's are."""
+    changed = Case(module, case.arguments)
     try:
-        return _bounded(module, case.arguments)
-    except EndlessLoopError as error:
+        return _bounded(changed)
+    except TripCountError:
         try:
-            _bounded(case.module, case.arguments)
-        except EndlessLoopError:
-            return Case(module, case.arguments).expected()
-        raise error
+            _bounded(case)
+        except TripCountError:
+            return changed.expected()
+        raise
