@@ -239,3 +239,12 @@ def test_threads_may_call_executables_at_once(backend):
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda n: np.asarray(executables[n % 2](x * n)), range(40))
         assert_same(list(results), [expected * n for n in range(40)])
+
+
+@on_compiled_backends
+def test_a_donated_number_is_the_same_at_every_call(backend):
+    text = hlo(
+        "x = f32[] parameter(0); y = f32[] add(x, x)", ", input_output_alias={ {}: (0, {}) }"
+    )
+    executable = xlapy.compile(text, backend)
+    assert [float(executable(x)) for x in (3.0, 3.0, 4.0, 3.0)] == [6, 6, 8, 6]

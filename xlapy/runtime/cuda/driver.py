@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import deque
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -144,14 +144,7 @@ class CudaBlock(Block):
 
     @classmethod
     def lending(cls, data: Bytes) -> Block:
-        if data.size > SMALL_BYTES:
-            return cls.holding(data)
-        # A number or a key travels inside the commands, so the host need not wait for a copy.
-        block, raw = cls(data.size), data.tobytes()
-        for offset in range(0, data.size, 4):
-            word = int.from_bytes(raw[offset : offset + 4], "little")
-            check(cu.cuMemsetD32Async(block.address + offset, word, 1, block.gpu.stream))
-        return block
+        return cls.holding(data) if data.size > SMALL_BYTES else _number(data.tobytes())
 
     def read(self, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
@@ -175,6 +168,22 @@ class CudaBlock(Block):
         self.gpu.activate()
         if stream not in (-1, None, 1):  # The default stream already waits for ours.
             _order(self.gpu.stream, stream)
+
+
+class _NumberBlock(CudaBlock):
+    __slots__ = ()
+
+    is_borrowed = True  # From the cache below, so a donation must copy it.
+
+
+@lru_cache(maxsize=256)
+def _number(raw: bytes) -> Block:
+    """A number or a key travels inside the commands, so the host need not wait for a copy."""
+    block = _NumberBlock(len(raw))
+    for offset in range(0, len(raw), 4):
+        word = int.from_bytes(raw[offset : offset + 4], "little")
+        check(cu.cuMemsetD32Async(block.address + offset, word, 1, block.gpu.stream))
+    return block
 
 
 class BorrowedBlock(CudaBlock):
