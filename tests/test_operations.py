@@ -134,6 +134,11 @@ def test_fourier_transforms(backend, length):
     agrees(transforms, normal(3, length), backend=backend, tolerance=3e-6)
 
 
+def test_a_fourier_transform_of_nothing_is_empty():
+    text = hlo("x = c64[0,2] parameter(0); y = c64[0,2] fft(x), fft_type=FFT, fft_length={2}")
+    check(text, np.zeros((0, 2), np.complex64))
+
+
 @pytest.mark.slow
 @on_all_backends
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])

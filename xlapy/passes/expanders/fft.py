@@ -23,8 +23,10 @@ LARGEST_DIRECT = 64  # A prime up to this is one matrix product.
 
 
 def expand_fft(x: Instruction) -> Instruction | None:
-    if not isinstance(x.op, ops.Fft) or not x.array.size:
+    if not isinstance(x.op, ops.Fft):
         return None
+    if not x.array.size:
+        return builder.full(x, x.array, 0)
     (y,), kind, last = x.operands, x.op.kind, x.op.lengths[-1]
     sign = 1 if kind.startswith("I") else -1
     y = builder.convert(y, BY_NAME[f"c{2 * y.array.dtype.real_type.bits}"])
