@@ -96,6 +96,7 @@ def _rebuilt(
             copies[x] = builder.broadcast(new.add(given[x]), x.array.dims)
         elif x not in copies:
             copies[x] = new.parameter(x.shape, x.name if x.origin else None)
+            copies[x].origin = x.origin
             arguments.append(given[x])
         return copies[x]
 
@@ -128,6 +129,8 @@ def _resized(case: Case, size: int, smaller: Sequence[int]) -> Iterator[Case]:
     for new in smaller:
         with suppress(XlapyError):
             module = parse(re.sub(rf"(?<=[\[,:]){size}(?=[\],:])", str(new), text))
+            for copy, original in zip(module.instructions(), case.instructions, strict=True):
+                copy.origin = original.origin  # A finding points at the user's lines.
             for is_tail in False, True:
                 pairs = zip(case.arguments, module.entry.parameters, strict=True)
                 yield Case(module, [_cropped(value, x, is_tail) for value, x in pairs])
