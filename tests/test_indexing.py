@@ -1,5 +1,6 @@
 """Indexing maps against enumeration, and against the results that XLA's own tests expect."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -56,20 +57,20 @@ def with_simplified_parts(x):
     return add_terms(((simplify(atom), k) for atom, k in x.terms), x.constant)
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
-def test_each_rule_fires_and_keeps_every_value(rule):
-    fired = []
+def test_each_rule_fires_and_keeps_every_value():
+    fired = set()
 
-    @settings(max_examples=150)
+    @settings(max_examples=300)
     @given(any_expression)
     def law(x):
-        for candidate in (y for part in parts_of(x) for y in (part, with_simplified_parts(part))):
+        candidates = {y for part in parts_of(x) for y in (part, with_simplified_parts(part))}
+        for rule, candidate in itertools.product(RULES, candidates):
             if (result := rule(candidate)) not in (None, candidate):
-                fired.append(candidate)
+                fired.add(rule)
                 assert_equal_everywhere(candidate, result)
 
     law()
-    assert fired
+    assert fired == set(RULES)
 
 
 @settings(max_examples=200)
