@@ -134,7 +134,7 @@ class CpuMachine(LlvmMachine):
         return f"llvm.masked.{kind}.{_suffix(at.buffer.dtype, run.length)}.p0", pointer, mask
 
     def _whether_whole(self, mask: Any) -> Any:
-        """Most masks keep everything, and AVX2 does a masked access of bytes one at a time."""
+        """Most masks keep everything, and AVX2 does a masked access of narrow types one at a time."""
         bits = self.builder.bitcast(mask, ir.IntType(mask.type.count))
         return self.builder.if_else(self.builder.icmp_signed("==", bits, bits.type(-1)), True)
 
@@ -143,6 +143,8 @@ class CpuMachine(LlvmMachine):
             return super().load_run(at, run)
         name, pointer, mask = self._masked("load", at, run)
         kind, choices = pointer.type.pointee, []
+        if at.buffer.dtype.bits >= 32:
+            return self.call(name, kind, pointer, I32(1), mask, kind(None))
         with self._whether_whole(mask) as (whole, ragged):
             with whole:
                 choices.append((self.builder.load(pointer, align=1), self.builder.block))
@@ -158,6 +160,9 @@ class CpuMachine(LlvmMachine):
         if not run.is_ragged or run.length == 1:
             return super().store_run(at, run, vector)
         name, pointer, mask = self._masked("store", at, run)
+        if at.buffer.dtype.bits >= 32:
+            self.call(name, ir.VoidType(), vector, pointer, I32(1), mask)
+            return None
         with self._whether_whole(mask) as (whole, ragged):
             with whole:
                 self.builder.store(vector, pointer, align=1)

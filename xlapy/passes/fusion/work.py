@@ -47,6 +47,7 @@ LINE_BYTES = 128
 SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
 CLUSTER_BARRIERS = 3  # What one is worth in those of a block.
 UNMASKED_SHARE = 0.7  # A guess at the tiles that a mask leaves.
+CPU_L1_BYTES = 32 << 10
 STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
@@ -275,7 +276,10 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
     flops = work.flops + plan.steps * (scores * each + STEP_OVERHEAD / device.instruction_lanes)
     if not isinstance(planned, StagedNest):
         depths = sum(planned.term_steps(x)[0].range.size for x in (*nest.inner, nest.outer) if x)
-        return replace(work, flops=flops + plan.steps * scores * depths, l2_bytes=work.l2_bytes / 2)
+        # The rows' operands and totals crowd the keys out of the first-level cache.
+        crowding = 1 + depths * plan.rows * 4 / CPU_L1_BYTES
+        flops = (flops + plan.steps * scores * depths) * crowding
+        return replace(work, flops=flops, l2_bytes=work.l2_bytes / 2)
     slabs = [s.slab for group in (*planned.key_sides.values(), planned.values) for s in group]
     products = plan.steps * plan.rows * sum(slab.lines for slab in slabs) * PANEL
     fmas = 0 if plan.on_tensor_cores else products / plan.threads * slabs[0].depth / PANEL
