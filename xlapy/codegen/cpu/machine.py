@@ -134,7 +134,7 @@ class CpuMachine(LlvmMachine):
         return f"llvm.masked.{kind}.{_suffix(at.buffer.dtype, run.length)}.p0", pointer, mask
 
     def _whether_whole(self, mask: Any) -> Any:
-        """Most masks keep everything, and AVX2 does a masked access of narrow types one at a time."""
+        """Most masks keep everything, and AVX2 masks narrow types an element at a time."""
         bits = self.builder.bitcast(mask, ir.IntType(mask.type.count))
         return self.builder.if_else(self.builder.icmp_signed("==", bits, bits.type(-1)), True)
 
