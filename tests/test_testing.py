@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import find, given, settings
 from planted_faults import FAULTS, Fault
-from support import hlo, normal
+from support import check, hlo, normal
 
 import xlapy
 from xlapy.__main__ import main
@@ -184,3 +184,13 @@ def test_an_outside_command_can_judge(folder, monkeypatch, capsys):
     )
     assert status == 1 and "at the firing of drop_abs" in capsys.readouterr().out
     assert_fails_until_fixed(folder / "test_bisected.py", monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "opcode"),
+    [("random_bits", "rng-bit-generator"), ("cholesky", "cholesky"), ("scan", "scan")],
+)
+def test_rare_ops_are_drawn_and_compile(kind, opcode):
+    programs = strategies.programs(["broadcast", kind], steps=3)
+    module, arguments = find(programs, lambda drawn: f" {opcode}(" in str(drawn[0]))
+    check(module, *arguments)

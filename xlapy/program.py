@@ -12,10 +12,12 @@ XLA counterpart: Thunk, BufferAllocation::Slice and GpuExecutable.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from xlapy.errors import KernelFaultError
 from xlapy.hlo.shape import AnyShape, Dims, TupleShape, leaves
 
 
@@ -149,10 +151,14 @@ class WhileThunk:
         recorder.loop(self)
 
     def execute(self, host: Host) -> None:
-        self.condition.execute(host)
-        while host.read_scalar(self.predicate):
-            self.body.execute(host)
+        for turns in itertools.count():
             self.condition.execute(host)
+            goes_on = bool(host.read_scalar(self.predicate))
+            if self.trip_count is not None and goes_on != (turns < self.trip_count):
+                raise KernelFaultError(f"a loop does not take its {self.trip_count} turns")
+            if not goes_on:
+                return
+            self.body.execute(host)
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ import numpy as np
 
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, make
-from xlapy.hlo.element_type import BF16, F16, F32, F64, PRED, S4, S8, S32, S64, U8
+from xlapy.hlo.element_type import BF16, F16, F32, F64, PRED, S4, S8, S32, S64, U8, U32, U64
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.base import others
 from xlapy.hlo.ops.reduction import identity_element, scan_windows
 from xlapy.hlo.ops.window import WindowAxis
-from xlapy.hlo.shape import Dims, Shape
+from xlapy.hlo.shape import Dims, Shape, TupleShape
 
 T = TypeVar("T")
 
@@ -362,9 +362,37 @@ class Growth:
         a = self.like(x, Shape(F32, (*x.array.dims[:-2], n, n)))
         return tame(make(op, a, tame(builder.convert(x, F32))))
 
+    def cholesky(self, x: Instruction) -> Instruction | None:
+        """Of a product whose factor has a unit diagonal and integers below it."""
+        if x.array.rank != 2 or not 0 < (n := x.array.dims[0]) <= 4:
+            return None
+        rows, columns = (builder.iota(x, (n, n), axis) for axis in range(2))
+        below = _fitted(tame(builder.convert(x, F32)), Shape(F32, (n, n)))
+        unit = builder.convert(builder.compare("EQ", rows, columns), F32)
+        factor = builder.select(builder.compare("GT", rows, columns), below, unit)
+        square = make(ops.Dot(F32, (), (1,), (), (1,)), factor, factor)
+        return apply("round-nearest-even", make(ops.Cholesky(self.pick([True, False])), square)) + 0
+
+    def random_bits(self, x: Instruction) -> Instruction | None:
+        state = builder.convert(self.like(x, Shape(S32, (2,))), U64)
+        shape = TupleShape((state.shape, x.array.with_dtype(self.pick([U8, U32]))))
+        op = ops.RngBitGenerator(shape, self.pick(["rng_three_fry", "rng_philox"]))
+        return builder.convert(builder.elements(make(op, state))[1] & 7, x.array.dtype)
+
+    def sharding(self, x: Instruction) -> Instruction | None:
+        return make(ops.CustomCall(x.shape, "Sharding"), x)
+
+    def scan(self, x: Instruction) -> Instruction | None:
+        if not x.array.rank or not 0 < x.array.dims[axis := self.pick(range(x.array.rank))] <= 16:
+            return None
+        line = x.array.with_dims(x.array.dims[:axis] + x.array.dims[axis + 1 :])
+        body = builder.build("step", [line, line], self.nested)
+        op = ops.Scan(axis, 1, body, self.pick([True, False]))
+        return self.pick(builder.elements(make(op, x, self.like(x, line))))
+
     def nested(self, *state: Instruction) -> list[Instruction]:
         """New values for some state, which may swap, repeat or stay as they are."""
-        flat = [kind for kind in self.kinds if kind not in ("loop", "conditional", "call")]
+        flat = [kind for kind in self.kinds if kind not in ("loop", "conditional", "call", "scan")]
         inner = Growth(self.random, state, [*flat, "binary"], is_entry=False)
         inner.grow(self.integer(1, 3))
         return [_fitted(self.pick(inner.values[::-1]), x.array) for x in state]

@@ -27,6 +27,7 @@ INDEXED = ["gather", "scatter", "update", "dynamic_slice", "sort", "select", "bi
 FLAT = [*MOVEMENT, *REDUCTIONS, *INDEXED]
 CONTROL = ["loop", "conditional", "call", "update", "binary", "reverse", "scatter"]
 EXPANDED = ["top_k", "unpool", "map", "bits", "fourier", "solve"]
+EXPANDED += ["cholesky", "sharding", "scan"]  # "random_bits" takes seconds to compile.
 FAMILIES = {
     "movement": MOVEMENT,
     "reductions": REDUCTIONS,

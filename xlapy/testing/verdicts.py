@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
@@ -19,7 +17,6 @@ from xlapy.hlo.graph import Module
 from xlapy.hlo.ops.elementwise import widen
 from xlapy.hlo.shape import flatten
 from xlapy.options import Options
-from xlapy.program import Host, WhileThunk
 from xlapy.runtime.comparator import mismatch, tolerance
 from xlapy.testing.case import Case
 from xlapy.testing.shrinker import shrink
@@ -78,29 +75,11 @@ def shrunk(
 def compiled(backend: str, options: Options) -> Callable[[Case], Any]:
     # With a function among the options nothing is cached, so a change to the compiler shows.
     uncached = replace(options, rules=(*options.rules, lambda x: None))
-
-    def run(case: Case) -> Any:
-        executable = compile(case.module, backend, uncached)
-        with mock.patch.object(WhileThunk, "execute", _execute_counting):
-            return executable(*case.arguments)
-
-    return run
+    return lambda case: compile(case.module, backend, uncached)(*case.arguments)
 
 
 class TripCountError(Exception):
-    """A wrong pass, or a counter whose buffer is overwritten, can make a loop that never ends."""
-
-
-def _execute_counting(loop: WhileThunk, host: Host) -> None:
-    """Holds a loop that the host runs, as the simulator's all are, to its known trip count."""
-    for turns in itertools.count():
-        loop.condition.execute(host)
-        goes_on = bool(host.read_scalar(loop.predicate))
-        if loop.trip_count is not None and goes_on != (turns < loop.trip_count):
-            raise TripCountError(f"a loop does not take its {loop.trip_count} turns")
-        if not goes_on:
-            return
-        loop.body.execute(host)
+    """A wrong pass can make a loop that never ends."""
 
 
 class _BoundedWhile(ops.While):
