@@ -379,9 +379,6 @@ class Growth:
         op = ops.RngBitGenerator(shape, self.pick(["rng_three_fry", "rng_philox"]))
         return builder.convert(builder.elements(make(op, state))[1] & 7, x.array.dtype)
 
-    def sharding(self, x: Instruction) -> Instruction | None:
-        return make(ops.CustomCall(x.shape, "Sharding"), x)
-
     def scan(self, x: Instruction) -> Instruction | None:
         if not x.array.rank or not 0 < x.array.dims[axis := self.pick(range(x.array.rank))] <= 16:
             return None

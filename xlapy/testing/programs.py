@@ -26,8 +26,8 @@ REDUCTIONS = ["normalise", "binary", "reduce", "transpose", "dot", "argmax", "po
 INDEXED = ["gather", "scatter", "update", "dynamic_slice", "sort", "select", "binary"]
 FLAT = [*MOVEMENT, *REDUCTIONS, *INDEXED]
 CONTROL = ["loop", "conditional", "call", "update", "binary", "reverse", "scatter"]
-EXPANDED = ["top_k", "unpool", "map", "bits", "fourier", "solve"]
-EXPANDED += ["cholesky", "sharding", "scan"]  # "random_bits" takes seconds to compile.
+# The kind "random_bits" is in no family, since it takes seconds to compile.
+EXPANDED = ["top_k", "unpool", "map", "bits", "fourier", "solve", "cholesky", "scan"]
 FAMILIES = {
     "movement": MOVEMENT,
     "reductions": REDUCTIONS,
