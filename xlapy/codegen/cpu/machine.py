@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -143,14 +144,14 @@ class CpuMachine(LlvmMachine):
             return super().load_run(at, run)
         name, pointer, mask = self._masked("load", at, run)
         kind, choices = pointer.type.pointee, []
+        masked = partial(self.call, name, kind, pointer, I32(1), mask, kind(None))
         if at.buffer.dtype.bits >= 32:
-            return self.call(name, kind, pointer, I32(1), mask, kind(None))
+            return masked()
         with self._whether_whole(mask) as (whole, ragged):
             with whole:
                 choices.append((self.builder.load(pointer, align=1), self.builder.block))
             with ragged:
-                loaded = self.call(name, kind, pointer, I32(1), mask, kind(None))
-                choices.append((loaded, self.builder.block))
+                choices.append((masked(), self.builder.block))
         result = self.builder.phi(kind)
         for choice in choices:
             result.add_incoming(*choice)
@@ -160,12 +161,13 @@ class CpuMachine(LlvmMachine):
         if not run.is_ragged or run.length == 1:
             return super().store_run(at, run, vector)
         name, pointer, mask = self._masked("store", at, run)
+        masked = partial(self.call, name, ir.VoidType(), vector, pointer, I32(1), mask)
         if at.buffer.dtype.bits >= 32:
-            self.call(name, ir.VoidType(), vector, pointer, I32(1), mask)
+            masked()
             return None
         with self._whether_whole(mask) as (whole, ragged):
             with whole:
                 self.builder.store(vector, pointer, align=1)
             with ragged:
-                self.call(name, ir.VoidType(), vector, pointer, I32(1), mask)
+                masked()
         return None
