@@ -27,6 +27,7 @@ import contenders
 import jax
 import numpy as np
 from attention import ATTENTION
+from loops import LOOPS
 from operations import OPERATIONS
 from products import PRODUCTS
 from workloads import WORKLOADS, Size, Workload
@@ -36,8 +37,9 @@ SUITES = {
     "operations": OPERATIONS,
     "products": PRODUCTS,
     "attention": ATTENTION,
+    "loops": LOOPS,
 }
-EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION
+EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION | LOOPS
 TORCH_MODES = "default", "reduce-overhead"
 SLOW_TO_COMPILE = "adam", "gpt2_decode", "gpt2_block_train", "lstm_scan", "heat_loop"
 

@@ -44,6 +44,7 @@ class Kernel:
         0  # If not 0, it must use so few registers that this many blocks fit a processor.
     )
     starts_early: bool = False  # Whether it waits by itself for the kernels before it.
+    cluster: int = 1  # How many blocks send each other messages.
 
     def _repr_markdown_(self) -> str:
         return f"```python\n{self.source}```"

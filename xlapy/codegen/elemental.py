@@ -10,7 +10,7 @@ XLA counterpart: ElementalIrEmitter and the computation partitioner of the MLIR 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from xlapy.codegen.addressing import Addressing
 from xlapy.codegen.scalar_ops import function_name, spell_constant, spell_pointwise
@@ -29,6 +29,7 @@ from xlapy.passes.fusion.reads import (
     SWEEPING,
     Loaded,
     Read,
+    is_fixed,
     is_fusible,
     locate,
     reads,
@@ -50,6 +51,7 @@ class Emitter:
         # For the instructions that a schedule computes in its own way, what emits them.
         self.overrides: dict[Instruction, Callable[[Instruction, Index, Scope], Emission]] = {}
         self.tensor_maps: dict[tuple[str, TensorMap], str] = {}  # The parameter for each.
+        self.early: set[Instruction] = set()  # Inputs that may be loaded in the preamble.
 
     def tensor_map(self, x: Instruction, description: TensorMap) -> str:
         if (key := (self.buffers[x], description)) not in self.tensor_maps:
@@ -97,9 +99,7 @@ class Emitter:
 
         match x.op:
             case ops.Parameter():
-                buffer = self.buffers[x]
-                text = self.addressing.access("load", buffer, *locate(index, x.array.dims))
-                return [self.code.let(scope, f"{buffer}_tile", text)]
+                return [self._load(x, index, scope)]
             case ops.Convert(dtype) if self._is_unpacked(x.operands[0], dtype):
                 (y,), access = x.operands, self.addressing.access
                 return let(
@@ -127,6 +127,12 @@ class Emitter:
                 condition = self.addressing.condition(operands[len(values) - 2].where)
                 values[-2:] = let(f"select({condition}, {values[-2]}, {values[-1]})")
         return values
+
+    def _load(self, x: Instruction, index: Index, scope: Scope) -> str:
+        buffer, is_early = self.buffers[x], x in self.early and is_fixed(index)
+        with self.code.ahead() if is_early else nullcontext(scope) as chosen:
+            text = self.addressing.access("load", buffer, *locate(index, x.array.dims))
+            return self.code.let(chosen, f"{buffer}_tile", text)
 
     def _is_unpacked(self, x: Instruction, dtype: ElementType) -> bool:
         """Whether a conversion takes small integers straight from memory to 16-bit floats."""

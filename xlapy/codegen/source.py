@@ -6,7 +6,7 @@ it for a range of blocks, and a pool of threads shares out the ranges.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from xlapy.codegen.schedules import emit_task
 from xlapy.codegen.writer import Names, indented
 from xlapy.device import DeviceDescription
 from xlapy.hlo.element_type import S32, S64, ElementType
-from xlapy.hlo.graph import Computation
+from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import Accesses, trace_accesses
 from xlapy.passes.fusion.cost_model import resident_blocks
 from xlapy.passes.fusion.planner import Estimate
@@ -47,10 +47,7 @@ def emit_kernel(
     if settled is not None:
         overlap = plan_overlap(accesses, [fused.parameters[n] for n in settled], estimate, device)
     emit = partial(_emit, name, fused, accesses, in_place, overlap, device)
-    try:
-        kernel = emit(index_type_for(0, device))
-    except IndexOverflowError:
-        kernel = emit(S64)
+    kernel = fitting_index_type(emit, device)
     # Left to itself, the assembler might take a few registers too many for a second block.
     resident = resident_blocks(estimate.work, device) if accesses.nest and device.is_gpu else 0
     if isinstance(plan := estimate.plan, RowPlan) and plan.cluster > 1:
@@ -98,7 +95,7 @@ def _emit(
         *((x, kinds[x], inputs[x]) for x in inputs),
         *((x, "Output", outputs[x]) for x in outputs),
     ]
-    parameters = [f"{buffer}: {kind}[{x.array.dtype}],  # {x.shape}" for x, kind, buffer in arrays]
+    parameters = [parameter_line(buffer, kind, x) for x, kind, buffer in arrays]
     maps = []
     for (buffer, form), parameter in emitter.tensor_maps.items():
         parameters.append(
@@ -108,6 +105,17 @@ def _emit(
     kernel = Kernel(name, "", plan.blocks, plan.threads, tensor_maps=tuple(maps))
     title = f"{plan.schedule.title()} schedule, tiles of {plan.repeats} x {plan.width} elements"
     return wrap_task(kernel, title, parameters, list(emitter.code.top.render()), emitter, device)
+
+
+def parameter_line(buffer: str, kind: str, x: Instruction) -> str:
+    return f"{buffer}: {kind}[{x.array.dtype}],  # {x.shape}"
+
+
+def fitting_index_type(emit: Callable[[ElementType], Kernel], device: DeviceDescription) -> Kernel:
+    try:
+        return emit(index_type_for(0, device))
+    except IndexOverflowError:
+        return emit(S64)
 
 
 def index_type_for(largest: int, device: DeviceDescription) -> ElementType:

@@ -11,6 +11,7 @@ import ast
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from xlapy.codegen.device_loop import emit_device_loop
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.source import emit_kernel
@@ -35,6 +36,8 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.plans import Plan, UpdatePlan
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.heap_simulator import lifetimes, padded, place
+from xlapy.passes.loop_state import position
+from xlapy.passes.loops.residence import stacked_positions
 from xlapy.passes.sort_plan import plan_radix_sort
 from xlapy.program import (
     CONSTANTS,
@@ -148,6 +151,15 @@ class _ThunkEmitter:
             case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
                 thunk = self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
                 yield replace(thunk, instruction=x.name, kernel=self.edited(thunk.kernel))
+            case Launch(Instruction(ops.While(_, body)) as x, inputs, outputs):
+                kernel, written = emit_device_loop(x, self.planner.device), self.places(outputs)
+                changed = (y for n, y in enumerate(body.root.operands) if position(y) != n)
+                stacks = stacked_positions(body)
+                fresh = (s for s, y in zip(written, changed, strict=True) if y not in stacks)
+                read = tuple(self.places(inputs))
+                yield KernelThunk(
+                    self.edited(kernel), read, tuple(written), tuple(fresh), (), x.name
+                )
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
 

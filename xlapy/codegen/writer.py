@@ -29,6 +29,7 @@ from xlapy.passes.fusion.reads import Step, innermost_step
 
 _OWN_WORDS = "cuda block thread task first last row lane warp level"
 _OWN_WORDS += " group half pair down along term key_group tile_key"
+_OWN_WORDS += " own_block own_thread cluster rank mail meeting new_half old_half distance"
 RESERVED = frozenset([*keyword.kwlist, *vars(builtins), *vars(language), *_OWN_WORDS.split()])
 
 
@@ -83,6 +84,14 @@ class Writer:
     def __init__(self, names: Names | None = None) -> None:
         self.top, self.names = Scope(), names or Names()
         self.loops: dict[Variable, Scope] = {}
+        self.preamble = Scope()  # What runs before a wait for other kernels, or before a loop.
+
+    @contextmanager
+    def ahead(self) -> Iterator[Scope]:
+        """Makes the preamble the outermost scope."""
+        top, self.top = self.top, self.preamble
+        yield self.preamble
+        self.top = top
 
     def let(self, scope: Scope, hint: str, text: str, comment: str = "") -> str:
         name = self.names(hint)

@@ -25,9 +25,9 @@ from xlapy.hlo.ops.transfer import Transfer
 from xlapy.hlo.packing import pack
 from xlapy.hlo.shape import Shape
 from xlapy.passes.dataflow import Dataflow, Value
-from xlapy.passes.fusion.accesses import Accesses, trace_accesses, updated_operands, updater
+from xlapy.passes.fusion.accesses import Accesses, accesses_of, updated_operands, updater
 from xlapy.passes.fusion.plans import UpdatePlan
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.loops.residence import stacked_positions
 from xlapy.passes.scheduler import schedule
 from xlapy.passes.sort_plan import scratch_sizes
 
@@ -111,7 +111,7 @@ class _Assigner:
 
     def run(self) -> list[Step]:
         flow = self.dataflow
-        self.accesses: Callable[[Instruction], Accesses] = cache(_accesses)
+        self.accesses: Callable[[Instruction], Accesses] = cache(accesses_of)
         self.buffers = dict(zip(flow.inputs, self.inputs, strict=True))
         self.writable = set(self.outputs)
         order = schedule(flow, self._wanted_overwrites())
@@ -137,6 +137,9 @@ class _Assigner:
     def _updated(self, x: Instruction) -> list[tuple[Value, Value]]:
         """The results of a step that must begin as one of its operands, each with that operand."""
         flow = self.dataflow
+        if isinstance(x.op, ops.While) and x.op.grid:
+            stacks = stacked_positions(x.op.body).values()
+            return [(flow.values[x][n], flow.operands(x)[n]) for n in stacks]
         if isinstance(x.op, ops.While):
             pairs = zip(flow.values[x], flow.operands(x), strict=True)
             return [(new, old) for new, old in pairs if new != old]
@@ -185,9 +188,9 @@ class _Assigner:
             is_free = (
                 buffer in self.writable and buffer not in taken and self.last_read[old] == time
             )
-            # A loop's unchanged state may be the same array as some that it changes.
+            # A loop may also start from the same array in a place that it only reads.
             is_safe = (
-                old not in flow.values[x]
+                flow.operands(x).count(old) == [y for _, y in self._updated(x)].count(old)
                 if isinstance(x.op, ops.While)
                 else self._may_overwrite(new, buffer)
             )
@@ -201,6 +204,11 @@ class _Assigner:
                 self._fresh(value, time)
         results = [self._buffer(value) for value in flow.values[x]]
         match x.op:
+            case ops.While(_, body, _, grid) if grid:
+                stacks = stacked_positions(body).values()
+                read = [buffer for n, buffer in enumerate(operands) if n not in stacks]
+                made = [self._buffer(v) for v in flow.values[x] if v.instruction is x]
+                self.steps.append(Launch(x, read, made))
             case ops.While(condition, body, trip_count):
                 predicate = Buffer(Shape(PRED, ()).nbytes)
                 test = assign_buffers(condition, results, [predicate], self.shared)
@@ -266,8 +274,3 @@ class _Assigner:
     def _copy(self, shape: Shape, source: Buffer, target: Buffer) -> None:
         if source is not target and shape.size:
             self.steps.append(Copy(shape, source, target))
-
-
-def _accesses(x: Instruction) -> Accesses:
-    assert isinstance(x.op, ops.Fusion)
-    return trace_accesses(Region.of_computation(x.op.callee), x.op.plan)

@@ -28,7 +28,9 @@ from xlapy.passes.fusion.nests.proposals import members_of_nests
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.fusion.region import NoPlanError, Region
+from xlapy.passes.loop_state import hoist_invariants
+from xlapy.passes.loops.fuse_loops import choose_grids, fuse_phases
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
 from xlapy.passes.prepare_softmax import prepare_softmax
@@ -54,7 +56,7 @@ def kernel_computations(module: Module) -> list[Computation]:
     found = [module.entry]
     for computation in found:
         for x in computation.graph:
-            if isinstance(x.op, ops.While | ops.Conditional):
+            if isinstance(x.op, ops.Conditional) or (isinstance(x.op, ops.While) and not x.op.grid):
                 found += x.op.computations
     return list(dict.fromkeys(found))
 
@@ -63,8 +65,22 @@ def _everywhere(run: Callable[[Computation], object]) -> Callable[[Module], obje
     return lambda module: [run(computation) for computation in module.computations()]
 
 
-def _in_kernels(run: Callable[[Computation], object]) -> Callable[[Module], object]:
-    return lambda module: [run(computation) for computation in kernel_computations(module)]
+def _fused_loops(module: Module) -> list[tuple[Instruction, ops.While]]:
+    every = (x for computation in kernel_computations(module) for x in computation.graph)
+    return [(x, x.op) for x in every if isinstance(x.op, ops.While) and x.op.grid]
+
+
+def _in_kernels(
+    run: Callable[[Computation], object], *, phases: bool = False
+) -> Callable[[Module], object]:
+    """`phases` takes in the bodies of the loops that are one kernel."""
+
+    def run_all(module: Module) -> None:
+        bodies = [op.body for _, op in _fused_loops(module) if phases]
+        for computation in kernel_computations(module) + bodies:
+            run(computation)
+
+    return run_all
 
 
 def run_in_place(function: Callable[[Module], Module | None], module: Module, name: str) -> None:
@@ -104,6 +120,8 @@ class Pipeline:
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
+            Pass("hoist_invariants", _everywhere(self.hoist)),
+            Pass("fuse_loops", _everywhere(self.choose_grids)),
             Pass("unroll_loops", _everywhere(unroll_loops)),
             Pass("prepare_softmax", _in_kernels(partial(prepare_softmax, planner=planner))),
             Pass(
@@ -117,13 +135,14 @@ class Pipeline:
             ),
             *[Pass("pack_dots", _in_kernels(partial(self.rewrite_outside_nests, matches=pack)))]
             * (not planner.device.is_gpu),
+            Pass("hoist_operands", _everywhere(self.hoist)),
             Pass("simplify_again", _everywhere(self.simplify), optional=False),
             Pass(
                 "canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False
             ),
             Pass("annotate_trip_counts", _everywhere(annotate_trip_counts), optional=False),
             Pass("dce", _everywhere(eliminate_dead_code), optional=False),
-            Pass("contract_multiply_add", _in_kernels(contract_multiply_add)),
+            Pass("contract_multiply_add", _in_kernels(contract_multiply_add, phases=True)),
             Pass("priority_fusion", self.fuse, optional=False),
             Pass("tune_plans", self.tune_plans),
         ]
@@ -187,6 +206,14 @@ class Pipeline:
             if not any(changes):
                 break
 
+    def hoist(self, computation: Computation) -> None:
+        for body in hoist_invariants(computation):
+            self.simplify(body)
+
+    def choose_grids(self, computation: Computation) -> None:
+        if self.planner.device.is_gpu and self.planner.options.fusion_fuel is None:
+            choose_grids(computation, self.planner, self.simplify)
+
     def rewrite_outside_nests(self, computation: Computation, matches: Iterable[Match]) -> None:
         nested = members_of_nests(computation, self.planner)
 
@@ -225,6 +252,12 @@ class Pipeline:
 
     def fuse(self, module: Module) -> None:
         fuel = self.planner.options.fusion_fuel
+        for x, op in _fused_loops(module):
+            try:
+                self.decisions += fuse_phases(body := op.body.copy(), op.grid, self.planner)[1]
+                x.op = replace(op, body=body)
+            except NoPlanError:  # A later pass has changed the body.
+                x.op = replace(op, grid=None)
         for computation in kernel_computations(module):
             computation.renumber()
             fusion = PriorityFusion(computation, self.planner, fuel)
@@ -233,4 +266,4 @@ class Pipeline:
             fuel = fusion.fuel
         names = UniqueNames()  # Traces and reports tell launches apart by these.
         for x in self._instructions(module):
-            x.name = names(x) if isinstance(x.op, ops.Fusion) else x.name
+            x.name = names(x) if isinstance(x.op, ops.Fusion | ops.While) else x.name

@@ -14,16 +14,11 @@ from functools import partial
 
 from xlapy.hlo import builder, ops
 from xlapy.hlo.graph import Computation, Instruction
+from xlapy.passes.loop_state import launched_loops, position
 
 STEPS_A_TURN = 4
 MAX_BODY = 250  # Instructions, after unrolling. A larger body gains little and compiles slowly.
 FEWEST_TURNS = 4
-
-
-def _position(x: Instruction) -> int | None:
-    """Which element of its loop's state `x` is."""
-    is_state = isinstance(x.op, ops.GetTupleElement) and x.operands[0] in x.parent.parameters
-    return x.op.index if isinstance(x.op, ops.GetTupleElement) and is_state else None
 
 
 def trip_count(x: Instruction, op: ops.While) -> int | None:
@@ -31,14 +26,14 @@ def trip_count(x: Instruction, op: ops.While) -> int | None:
     test, start, result = op.condition.root, x.operands[0], op.body.root
     if not isinstance(test.op, ops.Compare) or test.op.direction not in ("LT", "LE"):
         return None
-    position, dtype = _position(test.operands[0]), test.operands[0].array.dtype
+    counter, dtype = position(test.operands[0]), test.operands[0].array.dtype
     are_tuples = isinstance(start.op, ops.Tuple) and isinstance(result.op, ops.Tuple)
-    if position is None or not are_tuples or not dtype.is_integer:
+    if counter is None or not are_tuples or not dtype.is_integer:
         return None
-    update = result.operands[position]
-    if update.op.opcode != "add" or _position(update.operands[0]) != position:
+    update = result.operands[counter]
+    if update.op.opcode != "add" or position(update.operands[0]) != counter:
         return None
-    sources = start.operands[position], test.operands[1], update.operands[1]
+    sources = start.operands[counter], test.operands[1], update.operands[1]
     values = [builder.constant_value(y) for y in sources]
     if any(value is None for value in values):
         return None
@@ -48,12 +43,8 @@ def trip_count(x: Instruction, op: ops.While) -> int | None:
     return len(range(first, limit + (test.op.direction == "LE"), stride))
 
 
-def _loops(computation: Computation) -> list[tuple[Instruction, ops.While]]:
-    return [(x, x.op) for x in computation.post_order() if isinstance(x.op, ops.While)]
-
-
 def unroll_loops(computation: Computation) -> None:
-    for x, op in _loops(computation):
+    for x, op in launched_loops(computation):
         trips = trip_count(x, op) or 0
         steps = min(STEPS_A_TURN, MAX_BODY // len(op.body.graph), trips // FEWEST_TURNS)
         if steps > 1 and not any(
@@ -71,5 +62,5 @@ def _repeated(body: Computation, steps: int, state: Instruction) -> Instruction:
 
 
 def annotate_trip_counts(computation: Computation) -> None:
-    for x, op in _loops(computation):
+    for x, op in launched_loops(computation):
         computation.replace(x, builder.make(replace(op, trip_count=trip_count(x, op)), *x.operands))

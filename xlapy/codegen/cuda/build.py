@@ -20,11 +20,11 @@ except ImportError as error:
     raise DeviceError(f"building CUDA kernels needs xlapy's `cuda` extra: {error}") from error
 
 from xlapy.codegen import numba_binding
-from xlapy.codegen.cuda.tensor_cores import TensorCoreMachine
+from xlapy.codegen.cuda.cluster import ClusterMachine
 from xlapy.codegen.llvm_machine import TARGET
 from xlapy.program import Kernel
 
-numba_binding.install("cuda", templates, imputils, TensorCoreMachine)
+numba_binding.install("cuda", templates, imputils, ClusterMachine)
 
 
 def build(kernel: Kernel, architecture: str, output: str = "cubin") -> bytes:

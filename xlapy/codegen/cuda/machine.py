@@ -225,7 +225,7 @@ class CudaMachine(LlvmMachine):
         kind = pointer.type.pointee
         if isinstance(at.buffer, Shared) or not isinstance(kind, ir.VectorType):
             return super().read(at, pointer, size)
-        words, suffix, listed, letter = _words(size)
+        words, suffix, listed, letter = words_of(size)
         is_input = isinstance(at.buffer, Input)
         # A streamed line is fetched whole, although a warp may use only a part.
         hints = ".nc" * is_input + ".L2::128B" * at.streaming
@@ -242,7 +242,7 @@ class CudaMachine(LlvmMachine):
     def write(self, at: Address, pointer: Any, vector: Any, size: int) -> None:
         if isinstance(at.buffer, Shared) or not isinstance(vector.type, ir.VectorType):
             return super().write(at, pointer, vector, size)
-        words, suffix, listed, letter = _words(size)
+        words, suffix, listed, letter = words_of(size)
         values = self.elements(self.builder.bitcast(vector, vector_type(words[0], len(words))))
         text, constraints = (
             f"st.global{'.cs' * at.streaming}{suffix} [${len(words)}], {listed};",
@@ -297,12 +297,15 @@ class CudaMachine(LlvmMachine):
     def uniform(self, x: Tile) -> Any:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", I32, x.data, pure=False)
 
+    def require_cluster(self, blocks: int) -> None:
+        if not hasattr(kernel := self.builder.function, "cluster"):
+            kernel.cluster = [kernel, "cluster_dim_x", I32(blocks)]
+            self.builder.module.add_named_metadata("nvvm.annotations", kernel.cluster)
+
     def _in_cluster(self, shared: Buffer, number: Tile, blocks: int) -> Buffer:
         """A shared array of another block."""
-        builder, kernel = self.builder, self.builder.function
-        if not hasattr(kernel, "cluster"):
-            kernel.cluster = [kernel, "cluster_dim_x", I32(blocks)]
-            builder.module.add_named_metadata("nvvm.annotations", kernel.cluster)
+        builder = self.builder
+        self.require_cluster(blocks)
         own, text = builder.ptrtoint(shared.data, I64), "mapa.u64 $0, $1, $2;"
         remote = self.asm(text, "=l,l,r,~{memory}", I64, own, number.data, pure=False)
         return Shared(shared.dtype, builder.inttoptr(remote, I8.as_pointer()))
@@ -359,7 +362,7 @@ def _twice(value: float, dtype: ElementType) -> int:
     return int(np.array(value, dtype.numpy).view(np.uint16)) * 0x10001
 
 
-def _words(size: int) -> tuple[list[Any], str, str, str]:
+def words_of(size: int) -> tuple[list[Any], str, str, str]:
     """How PTX moves `size` bytes: register types, suffix, operand list and constraint letter.
 
     Vector accesses are spelt in PTX because NVVM splits those of narrow elements in two.

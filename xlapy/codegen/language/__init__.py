@@ -16,6 +16,7 @@ machine that builds LLVM IR, for a GPU or a CPU. The simulator runs it on one th
 from math import inf, nan
 
 from xlapy.codegen.language.arithmetic import *  # noqa: F403
+from xlapy.codegen.language.cluster import *  # noqa: F403
 from xlapy.codegen.language.conversion import *  # noqa: F403
 from xlapy.codegen.language.matrices import *  # noqa: F403
 from xlapy.codegen.language.memory import *  # noqa: F403

@@ -87,6 +87,13 @@ class Machine:
 
     def sync_cluster(self) -> None: ...
 
+    def mailbox(self, blocks: int) -> Any:
+        """This and the two after it are described in `cluster.py`."""
+
+    def send(self, at: Address, value: Tile, mail: Buffer, meeting: Tile, rank: Tile) -> None: ...
+
+    def meet(self, mail: Buffer, meeting: Tile, blocks: int, size: Tile) -> None: ...
+
     def any_in_block(self, x: Tile) -> Any:
         """A barrier that also says whether the scalar `x` is true in any thread."""
 

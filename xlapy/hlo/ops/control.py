@@ -90,6 +90,7 @@ class While(Structural, opcode="while"):
     condition: Computation = attribute("condition", COMPUTATION)
     body: Computation = attribute("body", COMPUTATION)
     trip_count: int | None = field(default=None, compare=False)  # Left here by a pass.
+    grid: Any = field(default=None, compare=False)  # Likewise, if one kernel runs the whole loop.
 
     def infer(self, state: AnyShape) -> AnyShape:
         require_signature(self.condition, [state], Shape(PRED, ()))

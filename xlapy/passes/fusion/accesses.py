@@ -47,6 +47,7 @@ from xlapy.passes.fusion.reads import (
     as_scan,
     downstream,
     guard,
+    innermost_step,
     locate,
     reads,
     reshaped,
@@ -125,6 +126,26 @@ class Accesses:
                 if lanes == own and aligned % vector == 0 == plan.width % vector and vector <= 16:
                     held[x] = swept[0]
         return held
+
+    @cached_property
+    def _conditions(self) -> dict[tuple[Instruction, Index], Guard]:
+        """For each value, the guards that hold on every path by which it is used."""
+        found: dict[tuple[Instruction, Index], Guard] = {
+            read[:2]: () for w in self.writes for read in (*w.values, *dict(w.loaded).values())
+        }
+        for key in sorted(self.evaluated, key=lambda key: -key[0].id):
+            for x, index, where in self.evaluated[key]:
+                own = (*found.get(key, ()), *where)
+                found[x, index] = tuple(c for c in found.get((x, index), own) if c in own)
+        return found
+
+    def needed_where(self, x: Instruction, index: Index) -> Guard:
+        """Where a load matters. On the unused side of a concatenation, its value is dropped."""
+        known = variables_of([*index, self.plan.block, self.plan.thread])
+        # A schedule may peel steps off a sweep, and so load at indices that were never traced.
+        found = () if innermost_step(index) else self._conditions.get((x, index), ())
+        paths = (c for c in found if c.expression.variables <= known)
+        return guard([*locate(index, x.array.dims)[1], *paths])
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -212,6 +233,11 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     return Accesses(
         region, plan, writes, evaluated, read, stages, write_sweep, staged, planned, columns
     )
+
+
+def accesses_of(x: Instruction) -> Accesses:
+    assert isinstance(x.op, ops.Fusion)
+    return trace_accesses(Region.of_computation(x.op.callee), x.op.plan)
 
 
 def last_product(region: Region) -> Instruction | None:

@@ -92,6 +92,11 @@ def is_indirect(index: Index) -> bool:
     return any(isinstance(v, Loaded) for v in variables_of(index))
 
 
+def is_fixed(index: Index) -> bool:
+    """Whether a thread knows it from the start: it follows no loop counter and no data."""
+    return not any(isinstance(v, Loaded | Step) for v in variables_of(index))
+
+
 class Skew(Variable):
     """How far the element at `offset` lies into its vector. A sweep that starts so much earlier
     loads whole vectors, wherever its row begins.

@@ -117,7 +117,7 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
 
 
 @lru_cache(maxsize=1 << 14)
-def _extent(index: Index) -> tuple[int, int]:
+def extent(index: Index) -> tuple[int, int]:
     """How many lanes a value at `index` has, and in how many loop steps it is computed."""
     lanes = (v.range.size for v in variables_of(index) if isinstance(v, Lane))
     # Lanes that differ only in a digit which the index drops have one value.
@@ -175,7 +175,7 @@ def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instr
     """
     plan, streamed = accesses.plan, []
     for x, indices in _touched(accesses):
-        touches = plan.blocks * plan.threads * sum(math.prod(_extent(index)) for index in indices)
+        touches = plan.blocks * plan.threads * sum(math.prod(extent(index)) for index in indices)
         if x.array.nbytes * 8 > device.l2_size and 0.5 < touches / x.array.size < 1.5:
             streamed.append(x)
     return streamed if sum(x.array.nbytes for x in streamed) > 2 * device.l2_size else []
@@ -185,14 +185,14 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
     plan = accesses.plan
 
     def instructions(index: Index, each: float) -> float:
-        lanes, steps = _extent(index)
+        lanes, steps = extent(index)
         return ceil_div(lanes, device.instruction_lanes) * steps * each
 
     flops, round_trips = 10.0, 1.0
     for (x, index), reads in accesses.evaluated.items():
         if isinstance(x.op, SWEEPING) and reads:
             index = (*index, *reads[0].index, *reads[1].index)
-            round_trips += _extent(index)[1] / LOADS_IN_FLIGHT
+            round_trips += extent(index)[1] / LOADS_IN_FLIGHT
         flops += instructions(index, _flops(x))
 
     memory_bytes = l2_bytes = cache_lines = held_bytes = 0.0
@@ -200,10 +200,10 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         shape, fetched, block_bytes = x.array, 0.0, 0.0
         # A held row comes from memory once, and then costs a load from shared memory a sweep.
         if x in accesses.held:
-            flops += sum(_extent(index)[1] for index in indices)
+            flops += sum(extent(index)[1] for index in indices)
             indices = [accesses.held[x]]
         for index in indices:
-            offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)
+            offset, (lanes, steps) = locate(index, shape.dims)[0], extent(index)
             seen = traffic(offset, shape.dtype.bits, plan.threads, device)
             terms = split_lanes(offset).start.terms
             flops += steps * seen.instructions + sum(
@@ -232,7 +232,7 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
                 launches, memory_bytes = launches + 1, memory_bytes + 2 * target.array.nbytes
     stages = sum(map(bool, accesses.stages))
     if isinstance(plan, TeamPlan):
-        lanes, turns = _extent((plan.kept,))
+        lanes, turns = extent((plan.kept,))
         flops += sum(map(len, accesses.stages)) * 2 * plan.members.bit_length() * lanes * turns
         stages *= turns * (1 + CLUSTER_BARRIERS * (plan.members > plan.team))
     row_bytes = sum(x.array.dtype.bits // 8 for x in accesses.held)

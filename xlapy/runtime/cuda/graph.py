@@ -67,7 +67,7 @@ class CudaRunner(Runner):
         self.pinned_block = PinnedBlock(program.pinned_bytes) if program.pinned_bytes else None
         self.cleanups: list[tuple[Any, Any]] = []
         weakref.finalize(self, _release, self.gpu, self.cleanups).atexit = False
-        self.functions = {kernel: self._load(cubin) for kernel, cubin in cubins.items()}
+        self.functions = {kernel: self._load(kernel, cubin) for kernel, cubin in cubins.items()}
         # For each allocation that can move, the kernel arguments that point into it.
         self.uses: dict[int, list[tuple[Node, int]]] = defaultdict(list)
         self.addresses: list[int] = []
@@ -78,12 +78,15 @@ class CudaRunner(Runner):
         self.cleanups.append((cu.cuGraphExecDestroy, self.executable))
         check(cu.cuGraphUpload(self.executable, self.stream))
 
-    def _load(self, cubin: bytes) -> Any:
+    def _load(self, kernel: Kernel, cubin: bytes) -> Any:
         module = check(cu.cuModuleLoadData(cubin))
         self.cleanups.append((cu.cuModuleUnload, module))
         # Numba mangles the name, but a module holds one kernel. The driver would load it lazily.
         (function,) = check(cu.cuModuleEnumerateFunctions(1, module))
         check(cu.cuFuncLoad(function))
+        if kernel.cluster > 1:
+            large = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            check(cu.cuFuncSetAttribute(function, large, 1))
         return function
 
     def _begin(self, graph: Any, after: list[Any]) -> None:

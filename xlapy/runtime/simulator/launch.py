@@ -23,9 +23,9 @@ from xlapy.hlo.element_type import PRED, S32, U8
 from xlapy.program import Kernel, KernelThunk, Program, Slice
 from xlapy.runtime.array import Block, Bytes, HostBlock
 from xlapy.runtime.executable import Runner
+from xlapy.runtime.simulator.cluster import ClusterLockstep
 from xlapy.runtime.simulator.machine import Lockstep
 from xlapy.runtime.simulator.memory import Memory
-from xlapy.runtime.simulator.tensor_cores import TensorCoreLockstep
 
 THREADS_AT_ONCE = 1 << 15
 
@@ -53,7 +53,7 @@ def simulate(
     names = {**names, **dict(zip(rest, [*maps, *scalars], strict=True))}
     barriers, batch = np.zeros(kernel.blocks, np.int64), max(1, THREADS_AT_ONCE // kernel.threads)
     for first in range(0, kernel.blocks, batch):
-        machine = TensorCoreLockstep(kernel, range(kernel.blocks)[first : first + batch], barriers)
+        machine = ClusterLockstep(kernel, range(kernel.blocks)[first : first + batch], barriers)
         with machine.active(), np.errstate(all="ignore"):
             _Interpreter(machine, {**names, **arguments, "cuda": _cuda(machine)}).run(function.body)
     for name, buffer in arguments.items():
