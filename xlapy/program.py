@@ -89,11 +89,11 @@ class KernelThunk:
     outputs: tuple[Slice, ...]
     fresh: tuple[Slice, ...]  # The outputs that hold nothing before it, and that it must fill.
     scalars: tuple[int, ...] = ()  # Arguments after the buffers.
-    instruction: str = ""  # The name of the fusion that it runs, if it runs one.
+    fusions: tuple[str, ...] = ()  # The names of those that it runs.
 
     @property
     def name(self) -> str:
-        return self.instruction or self.kernel.name
+        return self.fusions[0] if len(self.fusions) == 1 else self.kernel.name
 
     @property
     def buffers(self) -> tuple[Slice, ...]:

@@ -18,11 +18,13 @@ schedule, and expands a cumulative sum into a tree of windows.
 
 from __future__ import annotations
 
+from functools import partial
+
 from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.nests.cpu import CpuNest
 from xlapy.codegen.nests.gpu import GpuNest
-from xlapy.codegen.team_schedule import TeamSchedule
+from xlapy.codegen.team_schedule import TeamSchedule, sweep_by_warp
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
 from xlapy.codegen.writes import Outputs, emit_writes
@@ -37,6 +39,9 @@ from xlapy.passes.fusion.reads import Read
 
 def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
     plan = accesses.plan
+    emitter.overrides |= dict.fromkeys(
+        accesses.by_warps, partial(sweep_by_warp, emitter, plan.thread)
+    )
     if isinstance(plan, TeamPlan):
         TeamSchedule(emitter, accesses, plan, outputs).emit()
     elif isinstance(plan, UpdatePlan):

@@ -35,17 +35,18 @@ def emit_kernel(
     fused: Computation,
     estimate: Estimate,
     in_place: Mapping[int, int],
-    settled: Sequence[int] | None,
+    given: Sequence[bool | None] | None,
     device: DeviceDescription,
 ) -> Kernel:
     """Its parameters are the inputs, then the outputs.
 
     `in_place` maps an input to the output that overwrites it, and such an input has no parameter
-    of its own. `settled` are the inputs that no kernel writes, or `None` if it must not overlap.
+    of its own. `given` is as for `plan_overlap`, or `None` if the kernel must not overlap.
     """
     accesses, overlap = trace_accesses(Region.of_computation(fused), estimate.plan), None
-    if settled is not None:
-        overlap = plan_overlap(accesses, [fused.parameters[n] for n in settled], estimate, device)
+    if given is not None:
+        inputs = dict(zip(fused.parameters, given, strict=True))
+        overlap = plan_overlap(accesses, inputs, estimate, device)
     emit = partial(_emit, name, fused, accesses, in_place, overlap, device)
     kernel = fitting_index_type(emit, device)
     # Left to itself, the assembler might take a few registers too many for a second block.
@@ -79,16 +80,19 @@ def _emit(
     emitter.addressing.streamed = {
         buffers[x] for x in streamed_arrays(accesses, device) if x in buffers
     }
+    emitter.early = set(overlap.preloaded if overlap else ())
+    emit_task(emitter, accesses, outputs)
+    task = list(emitter.code.top.render())
     if overlap:
-        emitter.code.top.lines += [
+        task[:0] = [
             *["release_next_kernel()"] * overlap.releases,
             *(
-                f"prefetch({inputs[x]}, {x.array.nbytes}, block, {plan.blocks})"
+                f"prefetch({emitter.buffers[x]}, {x.array.nbytes}, block, {plan.blocks})"
                 for x in overlap.prefetched
             ),
+            *emitter.code.preamble.render(),
             "wait_for_earlier_kernels()",
         ]
-    emit_task(emitter, accesses, outputs)
 
     kinds = {x: "Pending" if overlap and x not in overlap.settled else "Input" for x in inputs}
     arrays = [
@@ -104,7 +108,7 @@ def _emit(
         maps.append(([own for _, _, own in arrays].index(buffer), form))
     kernel = Kernel(name, "", plan.blocks, plan.threads, tensor_maps=tuple(maps))
     title = f"{plan.schedule.title()} schedule, tiles of {plan.repeats} x {plan.width} elements"
-    return wrap_task(kernel, title, parameters, list(emitter.code.top.render()), emitter, device)
+    return wrap_task(kernel, title, parameters, task, emitter, device)
 
 
 def parameter_line(buffer: str, kind: str, x: Instruction) -> str:

@@ -11,6 +11,7 @@ XLA counterpart: ReductionFusion, which has one stage.
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from xlapy.codegen.elemental import Emission, Emitter
@@ -34,19 +35,21 @@ from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep
 from xlapy.passes.fusion.plans import RowPlan, TeamPlan
 from xlapy.passes.fusion.reads import (
+    WARP,
     Lane,
     Read,
     Step,
     guard,
+    lanes_of,
     locate,
     result_shape,
     split_lanes,
     substituted,
     swept_dims,
     unflatten,
+    warp_sweep,
 )
 
-WARP = 32
 FEWEST_STEPS_TO_PEEL = 4
 
 
@@ -171,6 +174,21 @@ class TeamSchedule:
                 later = self.emitter.addressing.spell(plan.kept + 1)
                 buffer = self.emitter.buffers[x]
                 body.add(f"prefetch({buffer}, {x.array.nbytes}, {later}, {plan.results})")
+
+
+def sweep_by_warp(
+    emitter: Emitter, thread: Variable, x: Instruction, index: Index, scope: Scope
+) -> Emission:
+    """A reduction for which any schedule's warps act as teams."""
+    if (position := warp_sweep(x, index, thread)) is None:
+        return (yield from emitter.emit(x, index, scope))
+    totals, dims = Totals(emitter, x, index, scope), swept_dims(x)
+    yield from totals.start(None)
+    inside = guard([within(position, math.prod(dims))])
+    yield from totals.accumulate(unflatten(position, dims), inside, scope)
+    totals.reduce_lanes(totals.names, emitter.addressing.spell(lanes_of([position])))
+    _butterfly([totals], WARP, 1, scope)
+    return totals.finish()
 
 
 def _combine_across_team(

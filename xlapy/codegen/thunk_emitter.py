@@ -10,11 +10,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from xlapy.codegen.device_loop import emit_device_loop
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
+from xlapy.codegen.side_by_side import side_by_side
 from xlapy.codegen.source import emit_kernel
+from xlapy.codegen.writer import identifier
 from xlapy.errors import ArgumentError
 from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import integer_type
@@ -28,14 +31,16 @@ from xlapy.passes.buffer_assignment import (
     Launch,
     Loop,
     Shared,
+    SideBySide,
     Step,
     assign_buffers,
 )
 from xlapy.passes.dataflow import Dataflow
-from xlapy.passes.fusion.planner import Planner
+from xlapy.passes.fusion.planner import Estimate, Planner
 from xlapy.passes.fusion.plans import Plan, UpdatePlan
 from xlapy.passes.fusion.region import Region
 from xlapy.passes.heap_simulator import lifetimes, padded, place
+from xlapy.passes.horizontal_fusion import fuse_horizontally
 from xlapy.passes.loop_state import position
 from xlapy.passes.loops.residence import stacked_positions
 from xlapy.passes.sort_plan import plan_radix_sort
@@ -80,6 +85,8 @@ def emit_program(
         buffer.is_pinned = value.is_pinned and buffer not in arguments
     shared, blob = Shared(planner.device), bytearray()
     steps = assign_buffers(module.entry, arguments, results, shared)
+    if planner.device.is_gpu and "horizontal_fusion" not in planner.options.disable:
+        steps = fuse_horizontally(steps, partial(_price, planner), planner.device)
     for data, buffer in shared.constants.items():
         slices[buffer] = Slice(CONSTANTS, len(blob), len(data))
         blob += data.ljust(padded(len(data)), b"\0")
@@ -90,10 +97,10 @@ def emit_program(
             b: Slice(TEMPORARIES, ends[-1] + offset, b.size) for b, offset in offsets.items()
         }
         ends.append(ends[-1] + size)
-    settled = {slices[b].allocation for b in arguments if b not in results} | {CONSTANTS}
-    is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy)
+    given = {slices[b].allocation: b not in results for b in arguments} | {CONSTANTS: True}
+    is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy | SideBySide)
     overlaps = not is_alone and "overlap" not in planner.options.disable
-    thunk = _ThunkEmitter(module, planner, slices, settled if overlaps else None).sequence(steps)
+    thunk = _ThunkEmitter(module, planner, slices, given if overlaps else None).sequence(steps)
     if unknown := sorted(dict(planner.options.edits).keys() - {k.name for k in thunk.prepare()}):
         names = ", ".join(dict.fromkeys(kernel.name for kernel in thunk.prepare()))
         raise ArgumentError(f"cannot edit {unknown[0]!r}; the kernels are {names}")
@@ -102,6 +109,23 @@ def emit_program(
     return Program(
         signature, visible, thunk, bytes(blob), ends[2], places, ends[2] - ends[1], pinned
     )
+
+
+def _copier(shape: Shape) -> Computation:
+    word = integer_type("unsigned", 8 * min(8, shape.dtype.numpy.itemsize))
+    words = Shape(word, (shape.nbytes * 8 // word.bits,))
+    return builder.build("copy", [words], lambda x: builder.apply("copy", x))
+
+
+def _price(planner: Planner, step: Step) -> Estimate | None:
+    """Of a step that might share its launch. An edited kernel might not bear that."""
+    match step:
+        case Copy(shape):
+            return planner.plan(Region.of_computation(_copier(shape)))
+        case Launch(Instruction(ops.Fusion(fused, _, plan), name=name)):
+            if identifier(name) not in dict(planner.options.edits):
+                return planner.estimate(Region.of_computation(fused), plan)
+    return None
 
 
 def _header(source: str, name: str) -> list[str]:
@@ -120,9 +144,10 @@ class _ThunkEmitter:
         module: Module,
         planner: Planner,
         slices: dict[Buffer, Slice],
-        settled: set[int] | None,
+        given: dict[int, bool] | None,
     ) -> None:
-        self.settled = settled  # The allocations that no kernel writes, if kernels may overlap.
+        # If kernels may overlap: the allocations that a call starts with, and whether they stay so.
+        self.given = given
         self.planner, self.slices, self.fingerprints = planner, slices, fingerprints(module)
         self.kernels: dict[Hashable, Kernel] = {}
 
@@ -144,21 +169,22 @@ class _ThunkEmitter:
             case Branch(index, branches):
                 yield ConditionalThunk(self.slices[index.home], tuple(map(self.sequence, branches)))
             case Copy(shape, source, target):
-                word = integer_type("unsigned", 8 * min(8, shape.dtype.numpy.itemsize))
-                words = Shape(word, (shape.nbytes * 8 // word.bits,))
-                fused = builder.build("copy", [words], lambda x: builder.apply("copy", x))
-                yield self.launch_own(fused, [source], [target])
+                yield self.launch_own(_copier(shape), [source], [target])
+            case SideBySide(steps):
+                thunk = side_by_side(list(self.sequence(steps).launches()))
+                yield replace(thunk, kernel=self.edited(thunk.kernel))
             case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
                 thunk = self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
-                yield replace(thunk, instruction=x.name, kernel=self.edited(thunk.kernel))
+                yield replace(thunk, fusions=(x.name,), kernel=self.edited(thunk.kernel))
             case Launch(Instruction(ops.While(_, body)) as x, inputs, outputs):
                 kernel, written = emit_device_loop(x, self.planner.device), self.places(outputs)
                 changed = (y for n, y in enumerate(body.root.operands) if position(y) != n)
                 stacks = stacked_positions(body)
                 fresh = (s for s, y in zip(written, changed, strict=True) if y not in stacks)
                 read = tuple(self.places(inputs))
+                phases = tuple(y.name for y in Dataflow(body).steps)
                 yield KernelThunk(
-                    self.edited(kernel), read, tuple(written), tuple(fresh), (), x.name
+                    self.edited(kernel), read, tuple(written), tuple(fresh), (), phases
                 )
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
@@ -222,16 +248,16 @@ class _ThunkEmitter:
     ) -> KernelThunk:
         read, written = self.places(inputs), self.places(outputs)
         in_place = {n: written.index(place) for n, place in enumerate(read) if place in written}
-        settled = None
-        if self.settled is not None and self.planner.device.is_hopper:
-            settled = tuple(n for n, place in enumerate(read) if place.allocation in self.settled)
-        key = identity, plan, tuple(in_place.items()), settled
+        given = None
+        if self.given is not None and self.planner.device.is_hopper:
+            given = tuple(self.given.get(place.allocation) for place in read)
+        key = identity, plan, tuple(in_place.items()), given
         if key not in self.kernels:
             estimate, device = (
-                self.planner.price(Region.of_computation(fused), plan),
+                self.planner.estimate(Region.of_computation(fused), plan),
                 self.planner.device,
             )
-            self.kernels[key] = emit_kernel(name, fused, estimate, in_place, settled, device)
+            self.kernels[key] = emit_kernel(name, fused, estimate, in_place, given, device)
         fresh = [] if isinstance(plan, UpdatePlan) else [s for s in written if s not in read]
         return KernelThunk(
             self.kernels[key],

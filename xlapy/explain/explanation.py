@@ -77,8 +77,11 @@ class Explanation:
     def kernels(self) -> list[KernelReport]:
         """One for each fusion, in the order of their launches."""
         fusions = {x.name: x for x in self.module.instructions() if isinstance(x.op, ops.Fusion)}
-        launches = (thunk for thunk in self.program.thunk.launches() if thunk.instruction)
-        return [KernelReport(fusions[t.instruction], t.kernel, self.planner) for t in launches]
+        return [
+            KernelReport(fusions[name], thunk.kernel, self.planner)
+            for thunk in self.program.thunk.launches()
+            for name in thunk.fusions
+        ]
 
     @cached_property
     def queues(self) -> list[PriorityFusion]:

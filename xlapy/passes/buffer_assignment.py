@@ -63,6 +63,26 @@ class Copy:
     source: Buffer
     target: Buffer
 
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [self.source]
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [self.target]
+
+
+@dataclass
+class SideBySide:
+    """Launches and copies that share a kernel."""
+
+    steps: list[Step]
+
+    @property
+    def homes(self) -> list[Buffer]:
+        own = (step for step in self.steps if isinstance(step, Launch | Copy))
+        return list(dict.fromkeys(b.home for step in own for b in (*step.inputs, *step.outputs)))
+
 
 @dataclass
 class Loop:
@@ -78,7 +98,7 @@ class Branch:
     branches: list[list[Step]]
 
 
-Step = Launch | Copy | Loop | Branch
+Step = Launch | Copy | SideBySide | Loop | Branch
 
 
 @dataclass

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from xlapy.passes.buffer_assignment import Branch, Buffer, Copy, Launch, Loop, Step
+from xlapy.passes.buffer_assignment import Branch, Buffer, Copy, Launch, Loop, SideBySide, Step
 from xlapy.program import ALIGNMENT
 
 BUCKET = 64  # Lifetimes are filed by time in buckets of this many steps, to find overlaps quickly.
@@ -41,6 +41,8 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, range]:
                     touched |= touch(*inputs, *outputs, *scratch)
                 case Copy(_, source, target):
                     touched |= touch(source, target)
+                case SideBySide():
+                    touched |= touch(*step.homes)
                 case Branch(index, branches):
                     touched = touched.union(touch(index), *map(visit, branches))
                 case Loop(condition, predicate, body):

@@ -97,7 +97,6 @@ def substitute(x: Instruction, loop: Instruction) -> None:
 
 
 def hoist_invariants(computation: Computation) -> Iterator[Computation]:
-    """Yields the new bodies and conditions, whose tuples are still to be simplified."""
     for x, op in launched_loops(computation):
         fixed, order = invariants(op.body), op.body.post_order()
         source_bytes: dict[Instruction, int] = {}  # Of the stored arrays that each comes from.

@@ -111,6 +111,7 @@ class Pipeline:
         split = partial(split_reduction, device=planner.device)
         prepare = partial(prepare_operands, device=planner.device)
         pack = [partial(match, device=planner.device) for match in (pack_dot, pack_convolution)]
+        hoist = _everywhere(partial(self.remake_loops, hoist_invariants))
         self.passes = [
             Pass(
                 "recognise_sparse_dots",
@@ -120,9 +121,9 @@ class Pipeline:
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
-            Pass("hoist_invariants", _everywhere(self.hoist)),
+            Pass("hoist_invariants", hoist),
             Pass("fuse_loops", _everywhere(self.choose_grids)),
-            Pass("unroll_loops", _everywhere(unroll_loops)),
+            Pass("unroll_loops", _everywhere(partial(self.remake_loops, unroll_loops))),
             Pass("prepare_softmax", _in_kernels(partial(prepare_softmax, planner=planner))),
             Pass(
                 "prepare_operands",
@@ -135,7 +136,7 @@ class Pipeline:
             ),
             *[Pass("pack_dots", _in_kernels(partial(self.rewrite_outside_nests, matches=pack)))]
             * (not planner.device.is_gpu),
-            Pass("hoist_operands", _everywhere(self.hoist)),
+            Pass("hoist_operands", hoist),
             Pass("simplify_again", _everywhere(self.simplify), optional=False),
             Pass(
                 "canonicalize_control_flow", _everywhere(canonicalize_control_flow), optional=False
@@ -149,6 +150,7 @@ class Pipeline:
         known = [
             "tensor_cores",
             "overlap",
+            "horizontal_fusion",
             "nests",
             *(p.name for p in self.passes if p.optional),
             *self.simplifiers,
@@ -206,8 +208,11 @@ class Pipeline:
             if not any(changes):
                 break
 
-    def hoist(self, computation: Computation) -> None:
-        for body in hoist_invariants(computation):
+    def remake_loops(
+        self, run: Callable[[Computation], Iterable[Computation]], computation: Computation
+    ) -> None:
+        """`run` yields the bodies that it makes, whose tuples are still to be simplified."""
+        for body in run(computation):
             self.simplify(body)
 
     def choose_grids(self, computation: Computation) -> None:
@@ -265,5 +270,6 @@ class Pipeline:
             self.decisions += fusion.decisions
             fuel = fusion.fuel
         names = UniqueNames()  # Traces and reports tell launches apart by these.
-        for x in self._instructions(module):
+        phases = (x for _, op in _fused_loops(module) for x in op.body.post_order())
+        for x in (*self._instructions(module), *phases):
             x.name = names(x) if isinstance(x.op, ops.Fusion | ops.While) else x.name

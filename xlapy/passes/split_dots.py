@@ -21,6 +21,7 @@ from xlapy.passes.split_reductions import cut, equal_parts, team_parts
 
 CACHED_LENGTH = 512
 SHORTEST_PART = 256
+SINGLE_STEP = 3072  # The longest sweep that a block of the skinny schedule holds at once.
 
 
 def plausible_parts(x: Instruction, device: DeviceDescription) -> list[int]:
@@ -44,7 +45,8 @@ def plausible_parts(x: Instruction, device: DeviceDescription) -> list[int]:
     largest = viewed(max(x.operands, key=lambda y: y.array.size))
     is_staged = isinstance(largest.op, ops.Pointwise) and MOST_SKINNY_LINES < min(lines) < PANEL
     # Each part must be long enough to pay for its partial sums, and for the kernel that adds them.
-    longest = length // max(SHORTEST_PART, 4 * min(lines)) if length >= 2048 else 1
+    is_short = length < 2048 or (length <= SINGLE_STEP and min(lines) <= MOST_SKINNY_LINES)
+    longest = 1 if is_short else length // max(SHORTEST_PART, 4 * min(lines))
     usual = min(device.processors * (8 if is_staged else 1) // tiles, longest)
     rivals = (min(device.processors * n // tiles, length // SHORTEST_PART) for n in (0, 1, 2, 4))
     counts = (equal_parts(length, most, PANEL) if most > 1 else 1 for most in (usual, *rivals))

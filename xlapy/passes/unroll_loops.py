@@ -9,6 +9,7 @@ update of the counter, and may fuse.
 XLA counterpart: WhileLoopTripCountAnnotator and DoubleBufferLoopUnrolling.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -43,7 +44,7 @@ def trip_count(x: Instruction, op: ops.While) -> int | None:
     return len(range(first, limit + (test.op.direction == "LE"), stride))
 
 
-def unroll_loops(computation: Computation) -> None:
+def unroll_loops(computation: Computation) -> Iterator[Computation]:
     for x, op in launched_loops(computation):
         trips = trip_count(x, op) or 0
         steps = min(STEPS_A_TURN, MAX_BODY // len(op.body.graph), trips // FEWEST_TURNS)
@@ -53,6 +54,7 @@ def unroll_loops(computation: Computation) -> None:
             body = builder.build(op.body.name, [x.shape], partial(_repeated, op.body, steps))
             start = _repeated(op.body, trips % steps, x.operands[0])
             computation.replace(x, builder.make(replace(op, body=body), start))
+            yield body
 
 
 def _repeated(body: Computation, steps: int, state: Instruction) -> Instruction:

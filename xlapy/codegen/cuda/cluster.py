@@ -59,7 +59,7 @@ class ClusterMachine(TensorCoreMachine):
 
     def meet(self, mail: Buffer, meeting: Tile, blocks: int, size: Tile) -> None:
         thread, zero = self.thread(), as_tile(0, S32)
-        self.statement("bar.sync 0;")
+        self.syncthreads()
         slot = Address(Shared(S32, mail.data), zero + 4, np.asarray(0), 1, thread < blocks)
         self.send(slot, zero, mail, meeting, thread & blocks - 1)
         with self.only_if((thread == 0).data):

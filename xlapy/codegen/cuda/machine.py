@@ -333,6 +333,9 @@ class CudaMachine(LlvmMachine):
         self.sync_cluster()  # No block may end, or come here again, while another still reads.
         return result
 
+    def syncthreads(self) -> None:
+        self.statement("bar.sync 0;")
+
     def sync_cluster(self) -> None:
         self.statement("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; // sync")
 

@@ -114,7 +114,7 @@ class TensorCoreMachine(CudaMachine):
         with self.only_if((thread < count).data):
             text = f"mbarrier.init.shared::cta.b64 [$0], {boxes}; fence.proxy.async.shared::cta;"
             self.statement(text, "r,", self._element_address(barriers, thread))
-        self.statement("bar.sync 0;")
+        self.syncthreads()
         return barriers.data
 
     def copy_box(self, to: Box, barrier: Barrier, source: Buffer, corner: list[Tile]) -> None:
@@ -143,7 +143,7 @@ class TensorCoreMachine(CudaMachine):
         )
 
     def recycle(self, shared: Buffer, dtype: ElementType) -> Any:
-        self.statement("bar.sync 0;")
+        self.syncthreads()
         return shared.data
 
     def start_product(

@@ -36,6 +36,7 @@ __all__ = [
     "reduce_quad",
     "scan_lanes",
     "shfl_xor",
+    "sync_block",
     "sync_cluster",
     "uniform",
     "unless_wrapped",
@@ -137,6 +138,11 @@ def reduce_cluster(
     """Combines the `x` of one thread in all blocks of the cluster. Outside `where` it is junk."""
     data = machine().reduce_cluster(combine, x, blocks, threads, as_tile(where, PRED))
     return Tile(x.dtype, x.shape, data)
+
+
+def sync_block() -> None:
+    """`cuda.syncthreads`, for functions, which Numba never sees."""
+    machine().syncthreads()
 
 
 def sync_cluster() -> None:

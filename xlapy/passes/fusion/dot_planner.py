@@ -24,7 +24,7 @@ from xlapy.indexing import Index, Variable
 from xlapy.indexing.expression import variables_of
 from xlapy.indexing.indexing_map import numbered
 from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
-from xlapy.passes.fusion.plans import minor_size, power_of_two
+from xlapy.passes.fusion.plans import ceil_div, minor_size, power_of_two
 from xlapy.passes.fusion.reads import (
     SWEEPING,
     Read,
@@ -42,6 +42,7 @@ SPARSE_TILES = (256, 128), (128, 128), (64, 64)  # A tall slab is half the size,
 FEWEST_LINES = 2  # Below this no staged element would be used twice.
 MOST_SKINNY_LINES = 16
 STEP_BITS, MOST_HELD = 1024, 256  # What a thread takes of the tall operand at a skinny step.
+MOST_WARPS = 24  # Leaves each thread 80 registers.
 FEWEST_TERMS_IN_BOXES = 256  # For the copy engine to make up for fetching its tensor map.
 
 
@@ -197,14 +198,18 @@ def _skinny_plans(
     for held in dict.fromkeys(min(max(n, 2), most) for n in choices):
         terms = min(STEP_BITS // stored_bits // held, MOST_HELD // held, power_of_two(length / 4))
         terms = max(terms, fewest_terms)
-        for warps in (16, 8, 4)[: 3 if every else 2]:
+        shares = [(terms, min(n, power_of_two(length / (4 * terms)))) for n in (16, 8, 4)]
+        # With all its terms at one step, a thread can load them before it waits for other kernels.
+        single = [(n, ceil_div(length, 4 * n)) for n in (terms, 2 * terms)]
+        shares[3 if every else 2 :] = [pair for pair in single if pair[1] <= MOST_WARPS][:1]
+        for terms, warps in shares:
             plan = SkinnyPlan(
                 **form,
                 width=min(width, 4, 8 if tall else wide),
                 tile=(wide, 8 * held) if tall else (8 * held, wide),
                 terms=terms,
                 run=min(terms, max(vector * is_along, fewest_terms)),
-                threads=32 * min(warps, power_of_two(length / (4 * terms))),
+                threads=32 * warps,
                 repeats=1,
             )
             plans += [plan] * (plan.shared_bytes <= device.shared_bytes)

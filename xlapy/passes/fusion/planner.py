@@ -100,6 +100,13 @@ class Planner:
             raise NoPlanError(outcome)
         return outcome
 
+    def estimate(self, region: Region, plan: Plan) -> Estimate:
+        """`price`, which is known already for the plan that was chosen."""
+        known = self._outcomes.get(self._structure(region))
+        if isinstance(known, Estimate) and known.plan == plan:
+            return known
+        return self.price(region, plan)
+
     def _structure(self, region: Region) -> Hashable:
         """Equal for regions that differ only in their names, as the layers of a model do."""
         place = {x: n for n, x in enumerate((*region.inputs, *region.ordered))}

@@ -46,6 +46,8 @@ from xlapy.passes.fusion.region import Region
 
 Guard = tuple[Constraint, ...]
 
+WARP, LONGEST_WARP_SWEEP = 32, 2048
+
 
 class Lane(Variable):
     """Runs over one axis of a thread's tile, so all its values are at hand at once."""
@@ -202,6 +204,22 @@ def serial_sweep(x: Instruction, index: Index) -> Index:
         steps.append(Step(f"k{outer.depth if outer else 0}", size, outer))
         outer = steps[-1] if size > 1 else outer
     return simplified(steps)
+
+
+def warp_sweep(x: Instruction, index: Index, thread: Variable) -> Expression | None:
+    """A thread's positions in a short reduction that its whole block wants, such as a norm.
+
+    Each warp sweeps that together, and needs no barrier.
+    """
+    is_common = all(type(v) is Variable and v is not thread for v in variables_of(index))
+    if not isinstance(x.op, ops.Reduce) or not is_common or thread.range.size % WARP:
+        return None
+    if not WARP < (length := math.prod(dims := swept_dims(x))) <= LONGEST_WARP_SWEEP:
+        return None
+    width = math.gcd(128 // max(16, x.operands[0].array.dtype.bits), dims[-1])
+    rows = -(-length // (WARP * width))
+    vector = Lane(f"sum{rows}_row", rows, 1) * WARP + thread % WARP
+    return simplify(vector * width + Lane(f"sum{width}_lane", width, 0))
 
 
 def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:

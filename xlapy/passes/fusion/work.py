@@ -235,6 +235,7 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         lanes, turns = extent((plan.kept,))
         flops += sum(map(len, accesses.stages)) * 2 * plan.members.bit_length() * lanes * turns
         stages *= turns * (1 + CLUSTER_BARRIERS * (plan.members > plan.team))
+    flops, stages = flops + 10 * len(accesses.by_warps), stages + len(accesses.by_warps)
     row_bytes = sum(x.array.dtype.bits // 8 for x in accesses.held)
     if isinstance(plan, RowPlan) and plan.is_held:
         if not row_bytes:

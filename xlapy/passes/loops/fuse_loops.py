@@ -98,7 +98,9 @@ def _leads_to_product(x: Instruction) -> bool:
         if isinstance((y := pending.pop()).op, ops.Dot):
             return True
         if isinstance(y.op, ops.Pointwise):
-            readers = ((z, {u for u in z.users if not isinstance(u.op, ops.Slice)}) for z in y.operands)
+            readers = (
+                (z, {u for u in z.users if not isinstance(u.op, ops.Slice)}) for z in y.operands
+            )
             pending += [z for z, whole in readers if whole == {y}]
     return False
 

@@ -133,6 +133,7 @@ def plausible_grids(body: Computation, device: DeviceDescription) -> Iterator[Gr
                 together = max(1, min(BUSY_THREADS // each, rows // device.processors))
             own, swept = each * together / cluster, terms / rows * together / cluster
             wanted = max(own / 4, swept / TERMS_A_THREAD, min(max(own, swept / 4), BUSY_THREADS))
+            wanted = max(wanted, min(swept / 64, 2 * BUSY_THREADS))
             if together > 1 and not terms:
                 wanted = together if each <= SHORT_AXIS else wanted
             threads = min(max(power_of_two(wanted), 32), 512)

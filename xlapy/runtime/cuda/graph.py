@@ -127,16 +127,20 @@ class CudaRunner(Runner):
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
             else:
                 node.point(position, self._address([], buffer))
-        is_early = kernel.starts_early and len(after) == 1 and after is not self.after
+        is_early = kernel.starts_early and after is not self.after
         before = [] if is_early else after
         node.handle = check(
             cu.cuGraphAddKernelNode(self.graph, before, len(before), node.parameters)
         )
         if is_early:
-            edge = cu.CUgraphEdgeData()
+            edge, count = cu.CUgraphEdgeData(), len(after)
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-            check(cu.cuGraphAddDependencies(self.graph, after, [node.handle], [edge], 1))
+            check(
+                cu.cuGraphAddDependencies(
+                    self.graph, after, [node.handle] * count, [edge] * count, count
+                )
+            )
         return node.handle
 
     def loop(self, thunk: WhileThunk) -> None:

@@ -57,7 +57,7 @@ class Lockstep(Machine):
         self.kernel, self.blocks, self.barriers = kernel, blocks, barriers
         self.ids = np.arange(blocks.start * kernel.threads, blocks.stop * kernel.threads)
         self.mask = np.ones(self.ids.size, bool)  # The threads that run the current statement.
-        self.line, self.has_waited = 0, not kernel.starts_early
+        self.line, self.has_waited = 0, np.full(self.ids.size, not kernel.starts_early)
 
     def fault(self, thread: int, problem: str) -> NoReturn:
         block, thread = divmod(thread, self.kernel.threads)
@@ -103,12 +103,9 @@ class Lockstep(Machine):
         who = Threads(
             np.broadcast_to(self.ids, shape)[wanted], self.kernel.threads, self.barriers, self.fault
         )
-        is_early = not self.has_waited and not isinstance(at.buffer, Input | Shared)
-        who.forbid(
-            np.full(places.size, is_early),
-            f"an earlier kernel may still use {memory.name}[{{}}]",
-            places,
-        )
+        if not isinstance(at.buffer, Input | Shared) and not self.has_waited.all():
+            is_early = ~self.has_waited[who.ids - self.ids[0]]
+            who.forbid(is_early, f"an earlier kernel may still use {memory.name}[{{}}]", places)
         size = array.size // (len(self.blocks) if isinstance(at.buffer, Shared) else 1)
         who.forbid((places < 0) | (places >= size), f"{memory.name}[{{}}] is out of bounds", places)
         who.forbid(
@@ -196,7 +193,7 @@ class Lockstep(Machine):
         return np.repeat(flags.any(1), self.kernel.threads)
 
     def wait_for_earlier_kernels(self) -> None:
-        self.has_waited = bool(self.mask.all())
+        self.has_waited |= self.mask
 
     def syncthreads(self) -> None:
         arrived = self._require_together(
