@@ -95,16 +95,16 @@ def matrix(*shape: int) -> Input:
     return normal(shape, F32)
 
 
-def loop(name: str, fn: Callable[..., Tree], *inputs: Any) -> Workload:
-    return Workload(name, "loop", fn, Case(inputs, 0), Case(inputs, 0))
+def loop(name: str, fn: Callable[..., Tree], *inputs: Input, **more: Any) -> Workload:
+    return Workload(name, "loop", fn, Case(inputs, 0), Case(inputs, 0), **more)
 
 
 _SUITE = (
     loop("lorenz_one", lorenz, matrix(3)),
     loop("lorenz_many", lorenz, matrix(10_000, 3)),
     loop("pendulum_chain", pendulum_chain, matrix(2, 1000)),
-    loop("gru_small", gru, *recurrent(300, 8, 40, 96)),
-    loop("gru_large", gru, *recurrent(200, 64, 256, 512)),
+    loop("gru_small", gru, *recurrent(300, 8, 40, 96), unit="tf32"),
+    loop("gru_large", gru, *recurrent(200, 64, 256, 512), unit="tf32"),
     loop("conjugate_gradients_small", conjugate_gradients, matrix(200, 200), matrix(200)),
     loop("conjugate_gradients_large", conjugate_gradients, matrix(2048, 2048), matrix(2048)),
     loop("jacobi_small", jacobi, matrix(100, 100), matrix(100, 100)),

@@ -103,7 +103,7 @@ class _DeviceLoop:
         task = list(Scope("", [*before.lines, "", turn, *after.lines]).render())
         parameters = [
             parameter_line(buffer, kind, self.state[n])
-            for kind, buffers in (("Pending", self.inputs), ("Output", self.outputs))
+            for kind, buffers in (("Preloaded", self.inputs), ("Output", self.outputs))
             for n, buffer in buffers.items()
         ]
         kernel = Kernel(self.name, "", grid.blocks, grid.threads, self.trips * grid.seconds)

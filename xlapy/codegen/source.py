@@ -95,6 +95,7 @@ def _emit(
         ]
 
     kinds = {x: "Pending" if overlap and x not in overlap.settled else "Input" for x in inputs}
+    kinds |= dict.fromkeys(emitter.early, "Preloaded")
     arrays = [
         *((x, kinds[x], inputs[x]) for x in inputs),
         *((x, "Output", outputs[x]) for x in outputs),

@@ -18,6 +18,7 @@ from xlapy.passes.fusion.reads import is_fusible
 
 # Indexing maps make these for nothing, wherever they are read.
 FREE = ops.Broadcast, ops.Reshape, ops.Slice, ops.Iota, ops.Constant, ops.GetTupleElement
+STRUCTURE = ops.Parameter, ops.Tuple, ops.GetTupleElement, ops.Constant
 MOST_GROWTH = 1.25  # Leaves room for padding, but not for widening narrow weights.
 
 
@@ -25,6 +26,15 @@ def launched_loops(computation: Computation) -> list[tuple[Instruction, ops.Whil
     """Those that launch kernels in each turn, as against being one."""
     order = computation.post_order()
     return [(x, x.op) for x in order if isinstance(x.op, ops.While) and not x.op.grid]
+
+
+def is_plain(op: ops.While) -> bool:
+    """Whether a loop only computes: it has no sort, scatter, control flow or effect in it."""
+    return all(
+        isinstance(x.op, STRUCTURE) or (is_fusible(x) and not isinstance(x.op, ops.Scatter))
+        for computation in op.computations
+        for x in computation.graph
+    ) and all(shape.size for shape in leaves(op.body.root.shape))
 
 
 def position(x: Instruction) -> int | None:

@@ -111,6 +111,7 @@ class Pipeline:
         split = partial(split_reduction, device=planner.device)
         prepare = partial(prepare_operands, device=planner.device)
         pack = [partial(match, device=planner.device) for match in (pack_dot, pack_convolution)]
+        unroll = partial(unroll_loops, device=planner.device)
         hoist = _everywhere(partial(self.remake_loops, hoist_invariants))
         self.passes = [
             Pass(
@@ -123,7 +124,7 @@ class Pipeline:
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("hoist_invariants", hoist),
             Pass("fuse_loops", _everywhere(self.choose_grids)),
-            Pass("unroll_loops", _everywhere(partial(self.remake_loops, unroll_loops))),
+            Pass("unroll_loops", _everywhere(partial(self.remake_loops, unroll))),
             Pass("prepare_softmax", _in_kernels(partial(prepare_softmax, planner=planner))),
             Pass(
                 "prepare_operands",

@@ -226,7 +226,7 @@ class CudaMachine(LlvmMachine):
         if isinstance(at.buffer, Shared) or not isinstance(kind, ir.VectorType):
             return super().read(at, pointer, size)
         words, suffix, listed, letter = words_of(size)
-        is_input = isinstance(at.buffer, Input)
+        is_input = type(at.buffer) is Input  # Its loads may move anywhere.
         # A streamed line is fetched whole, although a warp may use only a part.
         hints = ".nc" * is_input + ".L2::128B" * at.streaming
         text = f"ld.global{hints}{suffix} {listed}, [${len(words)}];"

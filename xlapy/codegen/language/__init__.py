@@ -21,4 +21,4 @@ from xlapy.codegen.language.conversion import *  # noqa: F403
 from xlapy.codegen.language.matrices import *  # noqa: F403
 from xlapy.codegen.language.memory import *  # noqa: F403
 from xlapy.codegen.language.registers import *  # noqa: F403
-from xlapy.codegen.language.tile import Input, Output, Pending, TensorMap
+from xlapy.codegen.language.tile import Input, Output, Pending, Preloaded, TensorMap

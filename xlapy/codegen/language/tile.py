@@ -162,6 +162,10 @@ class Input(Buffer):
     """A buffer that nothing writes while the kernel runs."""
 
 
+class Preloaded(Input):
+    """An input whose loads must stay where they are, ahead of a wait or a loop."""
+
+
 class Pending(Buffer):
     """An input that an earlier kernel may write until `wait_for_earlier_kernels` returns."""
 

@@ -31,7 +31,7 @@ from xlapy.indexing import (
     simplify,
     within,
 )
-from xlapy.indexing.expression import variables_of
+from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
 from xlapy.passes.fusion.nests.analysis import find_nest
 from xlapy.passes.fusion.nests.plan import NestedPlan, PlannedNest
@@ -146,8 +146,7 @@ class Accesses:
         known = variables_of([*index, self.plan.block, self.plan.thread])
         # A schedule may peel steps off a sweep, and so load at indices that were never traced.
         found = () if innermost_step(index) else self._conditions.get((x, index), ())
-        paths = (c for c in found if c.expression.variables <= known)
-        return guard([*locate(index, x.array.dims)[1], *paths])
+        return guard([*locate(index, x.array.dims)[1], *(_for_some(c, known) for c in found)])
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -169,6 +168,13 @@ class Accesses:
         return all(
             place(shape.dtype, *locate(index, shape.dims)) in written for shape, index in read
         )
+
+
+def _for_some(constraint: Constraint, known: frozenset[Variable]) -> Constraint:
+    """What must hold of the `known` variables, for a constraint to hold at some of the others."""
+    x, (lower, upper) = constraint
+    rest = add_terms(term for term in x.terms if not term[0].variables <= known)
+    return Constraint(x - rest, Interval(lower - rest.range.upper, upper - rest.range.lower))
 
 
 def trace_accesses(region: Region, plan: Plan) -> Accesses:

@@ -19,6 +19,7 @@ DEPENDENT_ISSUE_CLOCKS = 3  # Between two instructions of one GPU thread.
 BARRIER_CLOCKS = 200  # With the shuffles before it.
 MAX_RESIDENT_BLOCKS = 32
 FILL_ROUND_TRIPS = 3
+EXPOSED_ROUND_TRIPS = 0
 SECONDS_A_BLOCK = 0.5e-9
 
 
@@ -59,6 +60,8 @@ def estimate(work: KernelWork, device: DeviceDescription) -> float:
     fixed = work.launches * device.launch_cost
     if device.is_gpu:  # The first wave cannot start all at once.
         fixed += min(work.blocks, device.processors * 8) * SECONDS_A_BLOCK
+        # Nor can the first waits overlap with anything, since no later load has been issued yet.
+        fixed += min(work.round_trips - 1, EXPOSED_ROUND_TRIPS) * device.memory_latency
     if work.shared_bytes:
         # A pipeline fills and drains in each block, which only the blocks beside it can hide.
         blocks = ceil_div(work.blocks, device.processors)

@@ -21,16 +21,27 @@ from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.shape import leaves
 from xlapy.passes.canonicalize_control_flow import canonicalize_control_flow
 from xlapy.passes.fusion.outline import outline
-from xlapy.passes.fusion.planner import Estimate, Planner
+from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
 from xlapy.passes.fusion.reads import is_fusible
 from xlapy.passes.fusion.region import NoPlanError
 from xlapy.passes.fusion.work import unreshaped
-from xlapy.passes.loop_state import carry, invariants, launched_loops, position, substitute
+from xlapy.passes.loop_state import (
+    carry,
+    invariants,
+    is_plain,
+    launched_loops,
+    position,
+    substitute,
+)
 from xlapy.passes.loops.grid import Grid, plausible_grids
-from xlapy.passes.loops.planner import WORKING_REGISTERS, PhasePlanner, spare_registers
+from xlapy.passes.loops.planner import (
+    WORKING_REGISTERS,
+    PhasePlanner,
+    sending_clocks,
+    spare_registers,
+)
 from xlapy.passes.loops.residence import Residence
-from xlapy.passes.rewrite import rewrite
 from xlapy.passes.unroll_loops import trip_count
 from xlapy.program import MAX_ARGUMENTS
 
@@ -38,8 +49,7 @@ MAX_BODY = 600  # Instructions.
 MAX_PHASES = 32
 LARGEST_SLICE = 1 << 20  # In bytes, for it to be loaded a turn ahead.
 OVERLAPPED = 0.6  # The share of a short kernel's time that is left when launches overlap.
-LAUNCHES_A_TEST = 6  # What a conditional node and the kernels that steer it cost.
-STRUCTURE = ops.Parameter, ops.Tuple, ops.GetTupleElement, ops.Constant
+LAUNCHES_A_TEST = 3  # A step's share of a conditional node, and of the kernels that steer it.
 
 
 def choose_grids(
@@ -52,8 +62,6 @@ def choose_grids(
         rotated = loop.op
         assert isinstance(rotated, ops.While)
         simplify(rotated.body)
-        while rewrite(rotated.body, [_slice_of_product]):
-            simplify(rotated.body)
         grid = min(_trials(rotated.body, planner), key=lambda grid: grid.seconds, default=None)
         if grid and _beats_launches(grid.seconds, x, op, planner):
             loop.op, loop.name = replace(rotated, grid=grid, trip_count=trip_count(x, op)), x.name
@@ -63,15 +71,10 @@ def choose_grids(
 
 
 def _may_fuse(op: ops.While) -> bool:
-    instructions, state = [*op.body.graph, *op.condition.graph], leaves(op.body.root.shape)
-    if len(instructions) > MAX_BODY or not all(
-        isinstance(x.op, STRUCTURE) or (is_fusible(x) and not isinstance(x.op, ops.Scatter))
-        for x in instructions
-    ):
-        return False
-    arrays = (shape for x in instructions for shape in leaves(x.shape))
-    are_plain = all(x.size and (x.dtype.bits >= 8 or x.dtype is PRED) for x in arrays)
-    return are_plain and bool(state)
+    instructions = [*op.body.graph, *op.condition.graph]
+    types = {shape.dtype for x in instructions for shape in leaves(x.shape)}
+    are_bytes = all(dtype.bits >= 8 or dtype is PRED for dtype in types)
+    return len(instructions) <= MAX_BODY and is_plain(op) and are_bytes
 
 
 def _carried_in(body: Computation) -> list[Instruction]:
@@ -91,45 +94,12 @@ def _carried_in(body: Computation) -> list[Instruction]:
     ]
 
 
-def _leads_to_product(x: Instruction) -> bool:
-    """Whether a dot lies behind `x`, by way of elementwise ops that nothing else reads whole."""
-    pending = [x]
-    while pending:
-        if isinstance((y := pending.pop()).op, ops.Dot):
-            return True
-        if isinstance(y.op, ops.Pointwise):
-            readers = (
-                (z, {u for u in z.users if not isinstance(u.op, ops.Slice)}) for z in y.operands
-            )
-            pending += [z for z, whole in readers if whole == {y}]
-    return False
-
-
-def _slice_of_product(x: Instruction) -> Instruction | None:
-    """Gates that are cut from one product become products of their own, which one team sums."""
-    if not isinstance(x.op, ops.Slice) or not _leads_to_product(y := x.operands[0]):
-        return None
-    if not all(isinstance(z.op, ops.Slice) for z in y.users):
-        return None
-    if sum(z.array.size for z in y.users) > y.array.size:
-        return None
-    if not isinstance(y.op, ops.Dot):
-        parts = (builder.make(x.op, z) if z.array.rank else z for z in y.operands)
-        return y.parent.add_copy(y, *parts)
-    lhs, rhs = y.operands
-    columns = y.op.axes(1, rhs.array.rank)[1]
-    if not columns or x.array.dims[:-1] != y.array.dims[:-1]:
-        return None
-    return y.parent.add_copy(y, lhs, builder.slice_axis(rhs, columns[-1], *x.op.ranges[-1]))
-
-
 def _trials(body: Computation, planner: Planner) -> Iterator[Grid]:
     for grid in plausible_grids(body, planner.device):
         with suppress(NoPlanError):
             trial = body.copy()
             canonicalize_control_flow(trial)
-            phases, _ = fuse_phases(trial, grid, planner)
-            yield replace(grid, seconds=sum(phase.seconds for phase in phases))
+            yield replace(grid, seconds=fuse_phases(trial, grid, planner)[0])
 
 
 def _beats_launches(seconds: float, x: Instruction, op: ops.While, planner: Planner) -> bool:
@@ -145,10 +115,8 @@ def _beats_launches(seconds: float, x: Instruction, op: ops.While, planner: Plan
     return seconds <= test + sum(t - (1 - OVERLAPPED) * min(t, 3 * launch) for t in times)
 
 
-def fuse_phases(
-    body: Computation, grid: Grid, planner: Planner
-) -> tuple[list[Estimate], list[Decision]]:
-    """Outlines the phases of a body. After a `NoPlanError` the body is of no further use."""
+def fuse_phases(body: Computation, grid: Grid, planner: Planner) -> tuple[float, list[Decision]]:
+    """Outlines the phases of a body, and prices a turn. A `NoPlanError` leaves it of no use."""
     if not isinstance(body.root.op, ops.Tuple):
         raise NoPlanError("its body changes nothing")
     _give_each_result_a_phase(body)
@@ -168,7 +136,8 @@ def fuse_phases(
         raise NoPlanError(f"the kernel would take more than {MAX_ARGUMENTS} buffers")
     if residence.shared_bytes > planner.device.shared_bytes - (16 << 10):
         raise NoPlanError(f"it would need {residence.shared_bytes} bytes of shared memory")
-    return [estimate for _, estimate in planned], fusion.decisions
+    sending = sum(sending_clocks(home) for home in residence.shared) / planner.device.clock
+    return sum(estimate.seconds for _, estimate in planned) + sending, fusion.decisions
 
 
 def _give_each_result_a_phase(body: Computation) -> None:

@@ -61,7 +61,8 @@ class Grid:
 
     def sharing(self, device: DeviceDescription) -> int:
         """How many blocks the busiest processor gets."""
-        return ceil_div(self.blocks, device.processors)
+        # A cluster lies within one group of processors, so some of each group are left over.
+        return ceil_div(self.blocks, device.processors * (8 - (self.cluster > 1)) // 8)
 
     def part(self, size: int) -> int:
         """How many of an array's elements a cluster has. Each has all of one without rows."""

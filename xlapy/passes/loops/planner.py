@@ -15,6 +15,8 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.indexing import Index
 from xlapy.passes.fusion.accesses import Accesses, geometry, trace_accesses, updater
@@ -35,20 +37,26 @@ from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.work import count_work, extent
 from xlapy.passes.loop_state import invariants
 from xlapy.passes.loops.grid import MOST_HELD, SHORT_AXIS, TERMS_A_THREAD, Grid, is_stack
+from xlapy.passes.loops.residence import Home
 
 # In clocks.
-BLOCK_BARRIER, CLUSTER_MEETING, TEAM_TOTAL = 80, 320, 120
+BLOCK_BARRIER, CLUSTER_MEETING, TEAM_TOTAL = 80, 220, 120
 NEAR_ROUND_TRIP, FAR_ROUND_TRIP = 40, 500  # To a processor's own memory, and to L2.
-DEPENDENT_ISSUE = 2
+DEPENDENT_ISSUE, A_SEND = 2, 20
 
 WORKING_REGISTERS = 64
 L1_BYTES = 128 << 10
-L2_BYTES_A_CLOCK = 48  # For one processor.
+L2_BYTES_A_CLOCK, SENT_BYTES_A_CLOCK = 36, 20  # For one processor.
 
 
 def spare_registers(grid: Grid, planner: Planner) -> int:
     """How many registers of a thread may hold invariant operands."""
     return min(255, planner.device.registers_per_processor // grid.threads) - WORKING_REGISTERS
+
+
+def sending_clocks(home: Home) -> float:
+    most = max(sum((send.elements for send in home.sends), np.zeros(1)))
+    return len(home.sends) * A_SEND + most * home.stored_type.bits / 8 / SENT_BYTES_A_CLOCK
 
 
 class PhasePlanner(Planner):
@@ -145,14 +153,11 @@ class PhasePlanner(Planner):
         waiting: float = CLUSTER_MEETING if is_split else BLOCK_BARRIER * (plan.threads > 1)
         waiting += work.barriers * TEAM_TOTAL + work.flops * DEPENDENT_ISSUE
         waiting += (work.round_trips - 1) * (FAR_ROUND_TRIP if is_far else NEAR_ROUND_TRIP)
-        busy = max(
-            work.flops * grid.threads / device.instructions_per_clock,
-            work.cache_lines,
-            is_far * cached / L2_BYTES_A_CLOCK,
-        )
+        issuing = max(work.flops * grid.threads / device.instructions_per_clock, work.cache_lines)
+        busy = max(issuing / 2, is_far * cached / L2_BYTES_A_CLOCK)  # Half hides in the waits.
         # A block that finds no room starts when another has finished all its turns.
         waves = ceil_div(sharing, resident_blocks(work, device))
-        return Estimate(plan, work, (waves * waiting + sharing * busy / 2) / device.clock)
+        return Estimate(plan, work, (waves * waiting + sharing * busy) / device.clock)
 
     def _split_loads(self, accesses: Accesses) -> tuple[int, dict[Instruction, list[Index]]]:
         """The registers that hold invariant operands, and the loads that are left in a turn."""
