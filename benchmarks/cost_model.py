@@ -2,8 +2,8 @@
 
     python benchmarks/cost_model.py --json kernels.json
 
-A kernel is timed by itself, as a graph of several launches one after another, on the program's
-own arrays. Launches do not overlap, and plans are the model's own choice.
+A kernel's time is what it adds to a graph, on the program's own arrays. The model takes all data
+to come from device memory, so another kernel first empties L2. Launches do not overlap.
 """
 
 from __future__ import annotations
@@ -25,11 +25,14 @@ import jax
 from workloads import WORKLOADS
 
 import xlapy.explain
-from xlapy.program import SequentialThunk
+from xlapy.program import FIRST_ARGUMENT, KernelThunk, SequentialThunk
 from xlapy.runtime.backends import get_backend
 from xlapy.runtime.build import build_kernels
 
 LAUNCHES = 20
+FLUSH = """or { a = u32[] parameter(0) b = u32[] parameter(1) c = u32[] or(a, b) }
+ENTRY flush { x = u32[6144,4096] parameter(0) zero = u32[] constant(0)
+  y = u32[6144] reduce(x, zero), dimensions={1}, to_apply=or }"""
 
 Row = dict[str, Any]
 
@@ -40,24 +43,33 @@ def measure(name: str, turn: Any) -> list[Row]:
     story = xlapy.explain.explain(workload.hlo("gpu"), "cuda", options)
     program, works = story.program, {report.kernel: report.work for report in story.kernels}
     thunks = {thunk.kernel: thunk for thunk in program.thunk.launches()}
-    cubins = build_kernels(backend.prepare(program), backend)
+    (flush,) = xlapy.explain.explain(f"HloModule flush {FLUSH}", "cuda").program.thunk.launches()
+    source, target = (
+        s._replace(allocation=s.allocation + program.allocations - FIRST_ARGUMENT)
+        for s in flush.buffers
+    )
+    flush = replace(flush, inputs=(source,), outputs=(target,))
+    cubins = build_kernels([*backend.prepare(program), flush.kernel], backend)
     arrays = jax.tree.leaves(workload.make_inputs("gpu"))
-    blocks = [xlapy.device_put(x, "cuda")._block for x in arrays]
-    sizes = {s.allocation: s.size for thunk in program.thunk.launches() for s in thunk.buffers}
-    blocks += [backend.memory()(sizes[n]) for n in range(len(blocks) + 2, program.allocations)]
-    rows = []
+    sizes = {s.allocation: s.size for t in (*program.thunk.launches(), flush) for s in t.buffers}
+    rest = range(FIRST_ARGUMENT + len(arrays), target.allocation + 1)
     with turn:
-        for kernel, thunk in thunks.items():
+        blocks = [xlapy.device_put(x, "cuda")._block for x in arrays]
+        blocks += [backend.memory()(sizes[n]) for n in rest]
+
+        def seconds(*repeated: KernelThunk) -> float:
             # The whole program goes first, so that the temporaries hold what they should.
-            runner, once = (
-                backend.initialize(replace(program, thunk=SequentialThunk(steps)), cubins)
-                for steps in (program.thunk.thunks + (thunk,) * n for n in (LAUNCHES, 0))
-            )
-            a, b = (backend.time(r, blocks, partial(r.execute, blocks)) for r in (runner, once))
-            row = {"workload": name, "kernel": kernel.name, "predicted": kernel.seconds}
-            work = {"work": asdict(works[kernel])} if kernel in works else {}
-            rows.append(row | {"measured": (a - b) / LAUNCHES} | work)
-    return rows
+            steps = SequentialThunk(program.thunk.thunks + repeated * LAUNCHES)
+            runner = backend.initialize(replace(program, thunk=steps), cubins)
+            return backend.time(runner, blocks, partial(runner.execute, blocks)) / LAUNCHES
+
+        without = seconds(flush)
+        return [
+            {"workload": name, "kernel": kernel.name, "predicted": kernel.seconds}
+            | {"measured": seconds(flush, thunk) - without, "work": asdict(works[kernel])}
+            for kernel, thunk in thunks.items()
+            if kernel in works
+        ]
 
 
 def print_table(rows: list[Row]) -> None:

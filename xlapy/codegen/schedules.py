@@ -24,7 +24,7 @@ from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.nests.cpu import CpuNest
 from xlapy.codegen.nests.gpu import GpuNest
-from xlapy.codegen.team_schedule import TeamSchedule, sweep_by_warp
+from xlapy.codegen.team_schedule import TeamSchedule, sweep_by_block
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
 from xlapy.codegen.writes import Outputs, emit_writes
@@ -40,7 +40,7 @@ from xlapy.passes.fusion.reads import Read
 def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
     plan = accesses.plan
     emitter.overrides |= dict.fromkeys(
-        accesses.by_warps, partial(sweep_by_warp, emitter, plan.thread)
+        accesses.by_block, partial(sweep_by_block, emitter, plan.thread)
     )
     if isinstance(plan, TeamPlan):
         TeamSchedule(emitter, accesses, plan, outputs).emit()

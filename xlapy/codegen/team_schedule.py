@@ -39,6 +39,7 @@ from xlapy.passes.fusion.reads import (
     Lane,
     Read,
     Step,
+    block_sweep,
     guard,
     lanes_of,
     locate,
@@ -47,7 +48,6 @@ from xlapy.passes.fusion.reads import (
     substituted,
     swept_dims,
     unflatten,
-    warp_sweep,
 )
 
 FEWEST_STEPS_TO_PEEL = 4
@@ -176,18 +176,21 @@ class TeamSchedule:
                 body.add(f"prefetch({buffer}, {x.array.nbytes}, {later}, {plan.results})")
 
 
-def sweep_by_warp(
+def sweep_by_block(
     emitter: Emitter, thread: Variable, x: Instruction, index: Index, scope: Scope
 ) -> Emission:
-    """A reduction for which any schedule's warps act as teams."""
-    if (position := warp_sweep(x, index, thread)) is None:
+    """A reduction for which the block of any schedule acts as a team."""
+    if (position := block_sweep(x, index, thread)) is None:
         return (yield from emitter.emit(x, index, scope))
     totals, dims = Totals(emitter, x, index, scope), swept_dims(x)
     yield from totals.start(None)
     inside = guard([within(position, math.prod(dims))])
     yield from totals.accumulate(unflatten(position, dims), inside, scope)
-    totals.reduce_lanes(totals.names, emitter.addressing.spell(lanes_of([position])))
-    _butterfly([totals], WARP, 1, scope)
+    if (lanes := lanes_of([position])).terms:
+        totals.reduce_lanes(totals.names, emitter.addressing.spell(lanes))
+    size = thread.range.size
+    team = RowPlan(1, math.prod(dims), size, threads=size, repeats=1, width=1)
+    _combine_across_team(emitter, team, [totals], scope)
     return totals.finish()
 
 
@@ -225,7 +228,7 @@ def _combine_across_warps(
 ) -> None:
     code, access = emitter.code, emitter.addressing.access
     top.comment("Each warp leaves its totals in shared memory, and every thread combines them.")
-    warp = Lane("warp", plan.team // in_warp, 1)
+    warp = Lane(f"warp{plan.team // in_warp}_row", plan.team // in_warp, 1)
     lane = Lane("lane", 1, 0) if plan.lane in plan.swept_lanes else plan.lane
     dims = warp.range.size, plan.teams, lane.range.size
     own, every = (
@@ -245,4 +248,4 @@ def _combine_across_warps(
             top.add(access("store", array, own, is_first, name))
     top.add("cuda.syncthreads()")
     for total, shared in zip(totals, arrays, strict=True):
-        total.reduce_lanes([access("load", array, every, ()) for array in shared], "warp")
+        total.reduce_lanes([access("load", array, every, ()) for array in shared], warp.name)

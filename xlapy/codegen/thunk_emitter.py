@@ -148,11 +148,19 @@ class _ThunkEmitter:
     ) -> None:
         # If kernels may overlap: the allocations that a call starts with, and whether they stay so.
         self.given = given
+        self.untouched = set(given or ())  # Those that no thunk has written so far.
         self.planner, self.slices, self.fingerprints = planner, slices, fingerprints(module)
         self.kernels: dict[Hashable, Kernel] = {}
 
     def sequence(self, steps: list[Step]) -> SequentialThunk:
-        return SequentialThunk(tuple(thunk for step in steps for thunk in self.thunks(step)))
+        thunks = []
+        for step in steps:
+            if not isinstance(step, Launch | Copy | SideBySide):
+                self.untouched.clear()
+            for thunk in self.thunks(step):
+                thunks.append(thunk)
+                self.untouched -= {s.allocation for own in thunk.launches() for s in own.outputs}
+        return SequentialThunk(tuple(thunks))
 
     def places(self, buffers: list[Buffer]) -> list[Slice]:
         return [self.slices[buffer.home] for buffer in buffers]
@@ -250,7 +258,11 @@ class _ThunkEmitter:
         in_place = {n: written.index(place) for n, place in enumerate(read) if place in written}
         given = None
         if self.given is not None and self.planner.device.is_hopper:
-            given = tuple(self.given.get(place.allocation) for place in read)
+            given = tuple(
+                (s.allocation in self.untouched and s not in written)
+                or self.given.get(s.allocation)
+                for s in read
+            )
         key = identity, plan, tuple(in_place.items()), given
         if key not in self.kernels:
             estimate, device = (

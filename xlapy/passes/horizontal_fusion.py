@@ -22,6 +22,7 @@ from xlapy.program import MAX_ARGUMENTS
 
 MOST_INSTRUCTIONS = 1500  # That a thread runs. A task's loops are unrolled.
 MOST_TASKS = 32
+MOST_KEPT_BYTES = 1 << 18
 MOST_TRIED = 8  # Earlier launches.
 
 Price = Callable[[Step], Estimate | None]
@@ -50,7 +51,7 @@ def fuse_horizontally(steps: list[Step], price: Price, device: DeviceDescription
     joinable: dict[int, list[Estimate]] = {}
     last_read: dict[Buffer, int] = {}
     last_written: dict[Buffer, int] = {}
-    for step in steps:
+    for step in _last_things_last(steps, price, device):
         if (estimate := price(step)) is None or not isinstance(step, Launch | Copy):
             slots.append([_within(step, price, device)])
             joinable.clear()  # Nothing moves past it, so what it touches need not be known.
@@ -71,6 +72,27 @@ def fuse_horizontally(steps: list[Step], price: Price, device: DeviceDescription
         last_read |= {b: max(slot, last_read.get(b, -1)) for b in read}
         last_written |= dict.fromkeys(written, slot)
     return [slot[0] if len(slot) == 1 else SideBySide(slot) for slot in slots]
+
+
+def _last_things_last(steps: list[Step], price: Price, device: DeviceDescription) -> list[Step]:
+    """Moves short steps that nothing waits for to the end, where they can all share a launch."""
+    made = {b.home for step in steps if isinstance(step, Launch | Copy) for b in step.outputs}
+    read, written, kept = set[Buffer](), set[Buffer](), set[Buffer]()
+    staying, moved, pending = list[Step](), list[Step](), list(steps)
+    while pending and isinstance(step := pending[-1], Launch | Copy):
+        pending.pop()
+        inputs, outputs = ({b.home for b in side} for side in (step.inputs, step.outputs))
+        is_free = not (outputs & read or outputs & written or inputs & written)
+        longer = kept | ((inputs - outputs) & made)  # The temporaries that would live to the end.
+        is_small = is_free and sum(b.size for b in longer) <= MOST_KEPT_BYTES
+        if is_small and (estimate := price(step)) and _is_short(estimate, device):
+            moved.append(step)
+            kept = longer
+        else:
+            staying.append(step)
+            read |= inputs
+            written |= outputs
+    return pending + staying[::-1] + moved[::-1]
 
 
 def _within(step: Step, price: Price, device: DeviceDescription) -> Step:

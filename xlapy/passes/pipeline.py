@@ -31,6 +31,7 @@ from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.loop_state import hoist_invariants
 from xlapy.passes.loops.fuse_loops import choose_grids, fuse_phases
+from xlapy.passes.overlap import arguments
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
 from xlapy.passes.prepare_softmax import prepare_softmax
@@ -264,6 +265,8 @@ class Pipeline:
                 x.op = replace(op, body=body)
             except NoPlanError:  # A later pass has changed the body.
                 x.op = replace(op, grid=None)
+        if self.planner.device.is_hopper and "overlap" not in self.disabled:
+            self.planner.settled |= arguments(module.entry)
         for computation in kernel_computations(module):
             computation.renumber()
             fusion = PriorityFusion(computation, self.planner, fuel)

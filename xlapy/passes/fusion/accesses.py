@@ -4,8 +4,9 @@
     out at (block, thread * 8 + lane) -> ... -> reduce at (block,), which is the team's own row,
     so the team sweeps it in stage 0 -> x at (block, thread * 8 + lane), which is already there.
 
-A reduction that is reached at any other index is swept by each warp or thread alone. So any region
-can run under any plan that fits its outputs, and what is slow is for the cost model to refuse.
+A reduction that is reached at any other index is swept by the block if all its threads want that
+one, and otherwise by each thread alone. So any region can run under any plan that fits its outputs,
+and what is slow is for the cost model to refuse.
 
 XLA counterpart: HloFusionAnalysis and ComputeGroupedOutputToInputIndexing.
 """
@@ -45,6 +46,7 @@ from xlapy.passes.fusion.reads import (
     Read,
     apply_map,
     as_scan,
+    block_sweep,
     downstream,
     guard,
     innermost_step,
@@ -59,7 +61,6 @@ from xlapy.passes.fusion.reads import (
     substituted,
     swept_dims,
     unflatten,
-    warp_sweep,
 )
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import Operand, Staged, stage_slab
@@ -104,7 +105,7 @@ class Accesses:
     staged: list[Staged]
     nest: PlannedNest | None
     columns: list[Instruction]  # The reductions over the rows that a block takes in turn.
-    by_warps: list[Instruction]  # Those that each warp sweeps together, for the whole block.
+    by_block: list[Instruction]  # Those that a whole block wants at one index, and sweeps together.
 
     @property
     def _as_first_sweep(self) -> dict[Variable, Expression]:
@@ -189,7 +190,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
     columns: list[Instruction] = []
-    by_warps: list[Instruction] = []
+    by_block: list[Instruction] = []
     staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
@@ -224,9 +225,9 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
                 pending += evaluated[x, index]
                 reached.add(x)
                 continue
-            elif (position := warp_sweep(x, index, plan.thread)) is not None:
+            elif (position := block_sweep(x, index, plan.thread)) is not None:
                 swept = unflatten(position, swept_dims(x))
-                by_warps.append(x)
+                by_block.append(x)
             elif isinstance(x.op, SWEEPING):
                 swept = serial_sweep(x, index)
             operands, loaded = reads(x, index, swept)
@@ -253,7 +254,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         staged,
         planned,
         columns,
-        by_warps,
+        by_block,
     )
 
 

@@ -19,7 +19,6 @@ DEPENDENT_ISSUE_CLOCKS = 3  # Between two instructions of one GPU thread.
 BARRIER_CLOCKS = 200  # With the shuffles before it.
 MAX_RESIDENT_BLOCKS = 32
 FILL_ROUND_TRIPS = 3
-EXPOSED_ROUND_TRIPS = 0
 SECONDS_A_BLOCK = 0.5e-9
 
 
@@ -29,6 +28,10 @@ def resident_blocks(work: KernelWork, device: DeviceDescription) -> int:
     by_threads = device.threads_per_processor // work.threads
     by_shared = device.shared_bytes_per_processor // (work.shared_bytes + 1024)
     return max(1, min(by_registers, by_threads, by_shared, MAX_RESIDENT_BLOCKS))
+
+
+def is_one_wave(work: KernelWork, device: DeviceDescription) -> bool:
+    return work.blocks <= device.processors * resident_blocks(work, device)
 
 
 def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
@@ -60,8 +63,6 @@ def estimate(work: KernelWork, device: DeviceDescription) -> float:
     fixed = work.launches * device.launch_cost
     if device.is_gpu:  # The first wave cannot start all at once.
         fixed += min(work.blocks, device.processors * 8) * SECONDS_A_BLOCK
-        # Nor can the first waits overlap with anything, since no later load has been issued yet.
-        fixed += min(work.round_trips - 1, EXPOSED_ROUND_TRIPS) * device.memory_latency
     if work.shared_bytes:
         # A pipeline fills and drains in each block, which only the blocks beside it can hide.
         blocks = ceil_div(work.blocks, device.processors)

@@ -21,6 +21,7 @@ from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
 from xlapy.passes.fusion import cost_model
 from xlapy.passes.fusion.accesses import (
+    Accesses,
     geometry,
     last_product,
     trace_accesses,
@@ -45,7 +46,7 @@ from xlapy.passes.fusion.plans import (
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import PANEL
-from xlapy.passes.fusion.work import KernelWork, count_work, unreshaped
+from xlapy.passes.fusion.work import KernelWork, count_work, preloadable, unreshaped
 from xlapy.program import MAX_ARGUMENTS
 
 MAX_PIECES = 4
@@ -84,7 +85,10 @@ class Planner:
         self.device, self.options = device, options
         self.uses_tensor_cores = device.is_gpu and "tensor_cores" not in options.disable
         self.fuses_nests = not {"nests", "tensor_cores"} & set(options.disable)
+        # The arguments, which a kernel may load while it waits for the one before it.
+        self.settled: set[Instruction] = set()
         self._outcomes: dict[Hashable, Estimate | str] = {}
+        self._prices: dict[Hashable, Estimate] = {}
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
 
@@ -101,11 +105,10 @@ class Planner:
         return outcome
 
     def estimate(self, region: Region, plan: Plan) -> Estimate:
-        """`price`, which is known already for the plan that was chosen."""
-        known = self._outcomes.get(self._structure(region))
-        if isinstance(known, Estimate) and known.plan == plan:
-            return known
-        return self.price(region, plan)
+        """`price`, once for all the layers of a model."""
+        if (key := (self._structure(region), plan)) not in self._prices:
+            self._prices[key] = self.price(region, plan)
+        return self._prices[key]
 
     def _structure(self, region: Region) -> Hashable:
         """Equal for regions that differ only in their names, as the layers of a model do."""
@@ -116,7 +119,8 @@ class Planner:
             )
         members = [(self._kind_of[x], *map(place.get, x.operands)) for x in region.ordered]
         aliases = [place.get(unreshaped(x)) for x in region.inputs]
-        return *members, tuple(aliases), tuple(map(place.get, region.outputs))
+        settled = tuple(x in self.settled for x in region.inputs)
+        return *members, tuple(aliases), settled, tuple(map(place.get, region.outputs))
 
     def ranked(self, region: Region, *, every: bool = False) -> list[Estimate]:
         """The plans that can run a region, cheapest first. The autotuner asks for `every` one."""
@@ -133,12 +137,26 @@ class Planner:
         return sorted(estimates, key=lambda estimate: estimate.seconds)
 
     def price(self, region: Region, plan: Plan) -> Estimate:
-        work = count_work(trace_accesses(region, plan), self.device)
+        accesses = trace_accesses(region, plan)
+        work = self._overlapped(accesses, count_work(accesses, self.device))
         if self.device.is_gpu and work.shared_bytes > self.device.shared_bytes:
             raise NoPlanError(f"it would need {work.shared_bytes} bytes of shared memory")
         return Estimate(
             plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
         )
+
+    def _overlapped(self, accesses: Accesses, work: KernelWork) -> KernelWork:
+        """Loads that it makes while it waits count half, as they still compete with others."""
+        settled = self.settled.intersection(accesses.loads)
+        if len(settled) == len(accesses.loads) or not cost_model.is_one_wave(work, self.device):
+            return work
+        early = preloadable(accesses, settled)
+        if 2 * sum(x.array.nbytes for x in early) < work.memory_bytes:
+            return work
+        later = {x: indices for x, indices in accesses.loads.items() if x not in early}
+        rest = count_work(replace(accesses, loads=later), self.device)
+        traffic = "memory_bytes", "l2_bytes", "cache_lines"
+        return replace(work, **{n: (getattr(work, n) + getattr(rest, n)) / 2 for n in traffic})
 
     def candidates(self, region: Region, *, every: bool) -> Iterator[Plan]:
         width = self.vector_width(region)

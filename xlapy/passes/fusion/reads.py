@@ -46,7 +46,8 @@ from xlapy.passes.fusion.region import Region
 
 Guard = tuple[Constraint, ...]
 
-WARP, LONGEST_WARP_SWEEP = 32, 2048
+WARP = 32
+MOST_IN_BLOCK_SWEEP = 32  # Elements a thread.
 
 
 class Lane(Variable):
@@ -206,19 +207,17 @@ def serial_sweep(x: Instruction, index: Index) -> Index:
     return simplified(steps)
 
 
-def warp_sweep(x: Instruction, index: Index, thread: Variable) -> Expression | None:
-    """A thread's positions in a short reduction that its whole block wants, such as a norm.
-
-    Each warp sweeps that together, and needs no barrier.
-    """
+def block_sweep(x: Instruction, index: Index, thread: Variable) -> Expression | None:
+    """A thread's positions in a short reduction that its whole block wants, such as a norm."""
+    threads = thread.range.size
     is_common = all(type(v) is Variable and v is not thread for v in variables_of(index))
-    if not isinstance(x.op, ops.Reduce) or not is_common or thread.range.size % WARP:
+    if not isinstance(x.op, ops.Reduce) or not is_common or threads % WARP:
         return None
-    if not WARP < (length := math.prod(dims := swept_dims(x))) <= LONGEST_WARP_SWEEP:
+    if not WARP < (length := math.prod(dims := swept_dims(x))) <= MOST_IN_BLOCK_SWEEP * threads:
         return None
-    width = math.gcd(128 // max(16, x.operands[0].array.dtype.bits), dims[-1])
-    rows = -(-length // (WARP * width))
-    vector = Lane(f"sum{rows}_row", rows, 1) * WARP + thread % WARP
+    each = -(-length // threads)
+    width = math.gcd(128 // max(16, x.operands[0].array.dtype.bits), dims[-1], each)
+    vector = Lane(f"sum{each // width}_row", each // width, 1) * threads + thread
     return simplify(vector * width + Lane(f"sum{width}_lane", width, 0))
 
 

@@ -9,6 +9,7 @@ XLA counterpart: GpuHloCostAnalysis and CoalescingAnalysis.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ from xlapy.passes.fusion.reads import (
     SWEEPING,
     Lane,
     innermost_step,
+    is_fixed,
     lanes_of,
     locate,
     result_shape,
@@ -49,6 +51,7 @@ CLUSTER_BARRIERS = 3  # What one is worth in those of a block.
 UNMASKED_SHARE = 0.7  # A guess at the tiles that a mask leaves.
 CPU_L1_BYTES = 32 << 10
 STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
+MOST_PRELOADED = 96  # Registers.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
 
@@ -156,6 +159,17 @@ def is_read_whole(x: Instruction, accesses: Accesses) -> bool:
     return sum(_footprint(index, x.array) for index in accesses.loads.get(x, ())) >= x.array.size
 
 
+def preloadable(accesses: Accesses, settled: Iterable[Instruction]) -> list[Instruction]:
+    """Of some inputs that are there before a kernel starts, those that it can load at once."""
+    # Before a product's long sweep, the operands of its epilogue would only take up registers.
+    if isinstance(accesses.plan, DotPlan) or accesses.nest:
+        return []
+    loads = {x: accesses.loads[x] for x in settled if x in accesses.loads}
+    held = {x: [extent(i)[0] for i in own if is_fixed(i)] for x, own in loads.items()}
+    bits = sum(sum(lanes) * x.array.dtype.bits for x, lanes in held.items())
+    return [x for x in loads if len(held[x]) == len(loads[x])] * (bits <= 32 * MOST_PRELOADED)
+
+
 def unreshaped(x: Instruction) -> Instruction:
     return unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
 
@@ -235,7 +249,10 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         lanes, turns = extent((plan.kept,))
         flops += sum(map(len, accesses.stages)) * 2 * plan.members.bit_length() * lanes * turns
         stages *= turns * (1 + CLUSTER_BARRIERS * (plan.members > plan.team))
-    flops, stages = flops + 10 * len(accesses.by_warps), stages + len(accesses.by_warps)
+    flops, stages = (
+        flops + (12 + plan.threads // 16) * len(accesses.by_block),
+        stages + len(accesses.by_block),
+    )
     row_bytes = sum(x.array.dtype.bits // 8 for x in accesses.held)
     if isinstance(plan, RowPlan) and plan.is_held:
         if not row_bytes:
@@ -293,7 +310,7 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
         registers=min(255, 32 + int(scores) * tiles + plan.columns // 2),
         flops=(flops + fmas) * share,
         round_trips=work.round_trips + 2 + plan.steps * waits * share,
-        barriers=int(3 * plan.steps * share),
+        barriers=int(3 * plan.steps * share) + 6 * CLUSTER_BARRIERS * (plan.cluster > 1),
         l2_bytes=work.l2_bytes / 2 * share,
         cache_lines=work.cache_lines * share,
         shared_bytes=planned.shared_bytes + 4 * plan.steps + exchanged,
@@ -307,7 +324,7 @@ def _with_warp_products(work: KernelWork, plan: SkinnyPlan) -> KernelWork:
         work,
         registers=min(255, 48 + products // 32 + plan.terms * plan.tile[plan.tall] // 32),
         flops=work.flops / 2,  # Its arithmetic is on packed pairs.
-        round_trips=work.round_trips + plan.steps,
+        round_trips=work.round_trips + plan.steps - 1 + 1 / LOADS_IN_FLIGHT,
         tensor_products=2 * plan.steps * plan.depth * products * plan.dtype.bits / 16,
     )
 

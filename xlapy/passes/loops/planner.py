@@ -32,7 +32,7 @@ from xlapy.passes.fusion.plans import (
     minor_size,
     power_of_two,
 )
-from xlapy.passes.fusion.reads import SWEEPING, innermost_step, is_fixed, swept_dims
+from xlapy.passes.fusion.reads import SWEEPING, WARP, innermost_step, is_fixed, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.work import count_work, extent
 from xlapy.passes.loop_state import invariants
@@ -138,6 +138,8 @@ class PhasePlanner(Planner):
         accesses, grid, device = trace_accesses(region, plan), self.grid, self.device
         if any(innermost_step(write.index) for write in accesses.writes):
             raise NoPlanError("a thread's results would not fit in its registers")
+        if accesses.by_block and WARP < plan.threads < grid.threads:
+            raise NoPlanError("the threads that repeat it would race for its totals")
         held, loaded = self._split_loads(accesses)
         if held > spare_registers(grid, self):
             raise NoPlanError("its invariant operands would not fit in registers")

@@ -29,7 +29,7 @@ from xlapy.indexing.expression import variables_of
 from xlapy.passes.dataflow import Dataflow, Value
 from xlapy.passes.fusion.accesses import Accesses, Write, accesses_of
 from xlapy.passes.fusion.plans import Plan, TeamPlan, UpdatePlan, ceil_div
-from xlapy.passes.fusion.reads import Guard, guard, is_indirect, locate
+from xlapy.passes.fusion.reads import WARP, Guard, guard, is_indirect, locate
 from xlapy.passes.fusion.region import NoPlanError
 from xlapy.passes.loops.grid import Grid
 
@@ -225,7 +225,7 @@ class Residence:
             if not any(n > last or n < at for n in strong):
                 barriers.setdefault(end, [])
                 self.ends_in_meeting |= bool(home.sends)
-        if not barriers and any(_shares_totals(phase.accesses.plan) for phase in self.phases):
+        if not barriers and any(_shares_totals(phase.accesses) for phase in self.phases):
             barriers[end] = []  # Before the totals of a team's warps are overwritten.
 
     def is_meeting(self, barrier: int) -> bool:
@@ -238,8 +238,10 @@ def _stays_within(place: Expression, home: Home) -> bool:
     return Interval(0, home.part - 1).contains(place.range)
 
 
-def _shares_totals(plan: Plan) -> bool:
-    return isinstance(plan, TeamPlan) and plan.team * plan.member_stride > 32
+def _shares_totals(accesses: Accesses) -> bool:
+    plan = accesses.plan
+    is_wide = isinstance(plan, TeamPlan) and plan.team * plan.member_stride > WARP
+    return is_wide or bool(accesses.by_block)
 
 
 def stacked_positions(body: Computation) -> dict[Instruction, int]:

@@ -24,6 +24,7 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 
+BRIEF_ON_GPU, BRIEF_ON_CPU = 12e-6, 100e-6  # Seconds.
 SOFTMAX_MARGIN = 4  # For its elementwise passes, which are not priced here, and for its memory.
 
 
@@ -72,6 +73,12 @@ def _behind(start: list[Instruction], belongs: Callable[[Instruction], bool]) ->
     return found
 
 
+def _is_thin(group: set[Instruction], heroes: list[Instruction]) -> bool:
+    """Whether the scores are far fewer than the values that they weigh, as with a single query."""
+    largest = max(y.array.size for x in heroes for y in x.operands)
+    return 16 * next(iter(group)).array.size <= largest
+
+
 def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Region]:
     heroes = sorted({y for x in group for y in x.users} - group, key=lambda x: x.id)
     some = next(iter(group))
@@ -101,6 +108,10 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
     # The reductions will share the sweep of a product.
     together = sum(e.seconds for x, e in zip(heroes, estimates, strict=True) if is_op(x, "dot"))
     are_nests = all(isinstance(estimate.plan, NestedPlan) for estimate in estimates)
+    # Two short products, the second with the softmax in front, beat a nest's many waits.
+    is_brief = apart <= (BRIEF_ON_GPU if planner.device.is_gpu else BRIEF_ON_CPU)
+    if is_brief and _is_thin(group, heroes):
+        return {}
     margin = SOFTMAX_MARGIN if any(is_op(x, "exponential") for x in group) else 1
     is_huge = some.array.size * 4 > 16 * max(planner.device.l2_size, 16 << 20)
     return regions if are_nests and (together < margin * apart or is_huge) else {}
