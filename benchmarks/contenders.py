@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -31,6 +31,7 @@ class Contender:
     state: int = 0  # How many leading results become the leading arguments of the next call.
     calls: int = 0
     kernels: int | None = None
+    temporary_bytes: int | None = None
 
     def run(self, count: int) -> Tree:
         call, sets, state, result = self.call, self.sets, self.state, None
@@ -76,12 +77,16 @@ def on_xlapy(workload: Workload, inputs: Tree, size: Size) -> Contender:
     def finish(result: Tree) -> None:
         (result[-1] if isinstance(result, tuple) else result).block_until_ready()
 
-    return Contender("xlapy", executable, sets, finish, state, kernels=len(executable.kernels))
+    counts = len(executable.kernels), executable.program.temporary_bytes
+    return Contender("xlapy", executable, sets, finish, state, 0, *counts)
 
 
 def on_xla(workload: Workload, inputs: Tree, size: Size) -> Contender:
     sets = [list(jax.tree.map(jax.numpy.array, inputs)) for _ in copies(inputs, size)]
-    return Contender("xla", workload.jit(), sets, jax.block_until_ready, int(workload.stateful))
+    function = workload.jit()
+    contender = Contender("xla", function, sets, jax.block_until_ready, int(workload.stateful))
+    memory = function.lower(*sets[0]).compile().memory_analysis()
+    return replace(contender, temporary_bytes=memory.temp_size_in_bytes)
 
 
 def on_torch(workload: Workload, inputs: Tree, size: Size, mode: str) -> Contender:

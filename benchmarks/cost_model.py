@@ -48,7 +48,9 @@ def measure(name: str, turn: Any) -> list[Row]:
         s._replace(allocation=s.allocation + program.allocations - FIRST_ARGUMENT)
         for s in flush.buffers
     )
-    flush = replace(flush, inputs=(source,), outputs=(target,))
+    # It claims to write everything, so that nothing runs beside it.
+    every = dict.fromkeys(s for thunk in program.thunk.launches() for s in thunk.outputs)
+    flush = replace(flush, inputs=(source,), outputs=(target, *every))
     cubins = build_kernels([*backend.prepare(program), flush.kernel], backend)
     arrays = jax.tree.leaves(workload.make_inputs("gpu"))
     sizes = {s.allocation: s.size for t in (*program.thunk.launches(), flush) for s in t.buffers}

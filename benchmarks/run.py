@@ -79,6 +79,7 @@ def prepare(name: str, size: Size, peers: list[str]) -> tuple[Row, list[contende
         contender.run(3 * len(contender.sets))  # torch.compile records its graphs only now.
     agrees = all(error <= tolerance(workload, inputs, size) for error in errors.values())
     row = {"workload": name, "kernels": ours.kernels, "errors": errors, "agrees": agrees}
+    row["temporary_bytes"] = {c.name: c.temporary_bytes for c in (ours, xla)}
     return row, [xla, *others]
 
 
@@ -144,6 +145,9 @@ def print_table(rows: list[Row]) -> None:
         print(f"| {' | '.join(line)} |")
     mean = statistics.geometric_mean(ratios or [1])
     print(f"\nMicroseconds a call. Geometric mean of the ratios: {mean:.2f}")
+    for row in rows:
+        if (used := row.get("temporary_bytes")) and used["xlapy"] > used["xla"]:
+            print(f"{row['workload']} has more temporary bytes than in XLA: {used}")
 
 
 def main() -> int:

@@ -51,7 +51,11 @@ def fuse_horizontally(steps: list[Step], price: Price, device: DeviceDescription
     joinable: dict[int, list[Estimate]] = {}
     last_read: dict[Buffer, int] = {}
     last_written: dict[Buffer, int] = {}
-    for step in _last_things_last(steps, price, device):
+    ready: dict[int, int] = {}  # For each launch, the last one that it waits for.
+    first_late = 0
+    early, late = _split_off_last(steps, price, device)
+    for number, step in enumerate(early + late):
+        first_late = len(slots) if number <= len(early) else first_late
         if (estimate := price(step)) is None or not isinstance(step, Launch | Copy):
             slots.append([_within(step, price, device)])
             joinable.clear()  # Nothing moves past it, so what it touches need not be known.
@@ -62,11 +66,15 @@ def fuse_horizontally(steps: list[Step], price: Price, device: DeviceDescription
         slot = len(slots)
         if _is_short(estimate, device):
             for other in (n for n in list(joinable)[: -MOST_TRIED - 1 : -1] if n > after):
+                # It must not hold up a launch that others wait for.
+                if after > ready[other] and other < first_late:
+                    continue
                 buffers = SideBySide([*slots[other], step]).homes
                 if len(buffers) <= MAX_ARGUMENTS and _fit_together([*joinable[other], estimate]):
                     slot = other
                     break
             joinable.setdefault(slot, []).append(estimate)
+            ready.setdefault(slot, after)
         slots += [[]] * (slot == len(slots))
         slots[slot].append(step)
         last_read |= {b: max(slot, last_read.get(b, -1)) for b in read}
@@ -74,8 +82,10 @@ def fuse_horizontally(steps: list[Step], price: Price, device: DeviceDescription
     return [slot[0] if len(slot) == 1 else SideBySide(slot) for slot in slots]
 
 
-def _last_things_last(steps: list[Step], price: Price, device: DeviceDescription) -> list[Step]:
-    """Moves short steps that nothing waits for to the end, where they can all share a launch."""
+def _split_off_last(
+    steps: list[Step], price: Price, device: DeviceDescription
+) -> tuple[list[Step], list[Step]]:
+    """Short steps that nothing waits for go to the end, where they can all share a launch."""
     made = {b.home for step in steps if isinstance(step, Launch | Copy) for b in step.outputs}
     read, written, kept = set[Buffer](), set[Buffer](), set[Buffer]()
     staying, moved, pending = list[Step](), list[Step](), list(steps)
@@ -92,7 +102,7 @@ def _last_things_last(steps: list[Step], price: Price, device: DeviceDescription
             staying.append(step)
             read |= inputs
             written |= outputs
-    return pending + staying[::-1] + moved[::-1]
+    return pending + staying[::-1], moved[::-1]
 
 
 def _within(step: Step, price: Price, device: DeviceDescription) -> Step:

@@ -32,6 +32,7 @@ from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import updated_operands
 from xlapy.passes.fusion.nests.proposals import propose_nests
 from xlapy.passes.fusion.planner import Estimate, Planner
+from xlapy.passes.fusion.plans import UpdatePlan
 from xlapy.passes.fusion.reads import is_free, is_fusible
 from xlapy.passes.fusion.region import NoPlanError, Region
 
@@ -208,6 +209,10 @@ class PriorityFusion:
         if consumers and len(consumers) == len(readers) and self.root not in producer.outputs:
             reason = "the producer need not be stored"
             yield self._step("producer", producer, consumers, list(copies.values()), reason)
+        elif consumers and self._can_wait(producer, readers):
+            reason = "the update need not be waited for"
+            step = self._step("producer", producer, consumers, list(copies.values()), reason)
+            yield replace(step, before=consumers)
         # The producer may also stay, and be copied only where that beats reading it back.
         faster = {
             consumer: copy
@@ -220,6 +225,18 @@ class PriorityFusion:
             yield self._step(
                 "producer", producer, list(faster), [producer, *faster.values()], reason
             )
+
+    def _can_wait(self, producer: Region, readers: list[Node]) -> bool:
+        """Whether it is a small update in place, as of a cache, that is otherwise only returned.
+
+        If its consumers choose between old and new themselves, it can run beside later kernels.
+        """
+        estimate, device = self.estimates[producer], self.planner.device
+        is_small = (
+            isinstance(estimate.plan, UpdatePlan) and estimate.seconds < 2 * device.launch_cost
+        )
+        others = (node for node in readers if not isinstance(node, Region))
+        return is_small and device.is_gpu and all(isinstance(x.op, ops.Tuple) for x in others)
 
     def _multi_output_steps(self, region: Region) -> Iterator[Step]:
         partners = dict.fromkeys(self.kernels.successors(region), "the consumer need not reread it")
