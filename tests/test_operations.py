@@ -245,7 +245,8 @@ def test_a_counted_loop_takes_just_its_steps(backend, first, test, limit, stride
         "w = (s32[], s32[50]) while(t), condition=test, body=step",
         before=callees,
     )
-    module = check(text, whole(50, dtype=np.int32), backend=backend).module
+    check(text, x := whole(50, dtype=np.int32), backend=backend)
+    module = check(text, x, backend=backend, disable=["fuse_loops"]).module
     assert [x.op.trip_count for x in module.instructions() if x.op.opcode == "while"] == [trips]
 
 

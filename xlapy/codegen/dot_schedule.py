@@ -25,7 +25,8 @@ from xlapy.hlo.graph import Instruction
 from xlapy.indexing import Expression, Index, constant, simplify
 from xlapy.passes.fusion.accesses import Accesses, metadata_read
 from xlapy.passes.fusion.dot_plan import SIDES, DotPlan, ProductPlan, SkinnyPlan
-from xlapy.passes.fusion.reads import Lane, Read, Step, lanes_of, substituted
+from xlapy.passes.fusion.plans import ceil_div
+from xlapy.passes.fusion.reads import Lane, Read, Step, is_fixed, lanes_of, substituted
 from xlapy.passes.fusion.slabs import PANEL, VECTORS, WARPGROUP, Slab
 
 
@@ -125,8 +126,12 @@ class DotSchedule:
         return self.emitter.run(self.emitter.values([read]))[0]
 
 
-def multiply_skinny(emitter: Emitter, x: Instruction, plan: SkinnyPlan) -> Finished:
-    code, top, operands = emitter.code, emitter.code.top, []
+def multiply_skinny(emitter: Emitter, accesses: Accesses, plan: SkinnyPlan) -> Finished:
+    code, top, operands, ((x,),) = emitter.code, emitter.code.top, [], accesses.stages
+    # No load moves across a barrier, so all that can goes first and shares one wait.
+    loads = (Read(y, i) for y in accesses.loads for i in accesses.loads[y] if is_fixed(i))
+    emitter.run(emitter.values(read for read in loads if read.operand.array.dtype.bits > 8))
+    emitter.run(emitter.values(accesses.by_block))
     rows, columns = (lanes_of([line]) for line in plan.fragment)
     totals = zeros(emitter, top, "totals", plan.total_type, rows + columns)
     with code.loop(plan.step, top) as body:
@@ -152,6 +157,8 @@ def epilogue(
     place = plan.result_place(own) + plan.thread // 32 * plan.result_elements * (parts > 1)
     top.add(access("store", tile, simplify(place), plan.within_tile(own), totals))
     top.add("cuda.syncthreads()")
+    if parts > 1 and (busy := ceil_div(math.prod(plan.tile), plan.width)) < plan.threads:
+        top.lines.append(Scope(f"if thread >= {busy}:", ["return"]))
     with code.loop(plan.write_step, top) as body:
         place = plan.result_place(plan.in_tile) + Lane("warp", parts, 2) * plan.result_elements
         value = access("load", tile, simplify(place), plan.within_tile(plan.in_tile))

@@ -101,10 +101,7 @@ class Emitter:
             case ops.Parameter():
                 return [self._load(x, index, scope)]
             case ops.Convert(dtype) if self._is_unpacked(x.operands[0], dtype):
-                (y,), access = x.operands, self.addressing.access
-                return let(
-                    access("load_as", self.buffers[y], *locate(index, y.array.dims), f"{dtype}")
-                )
+                return [self._load(x.operands[0], index, scope, dtype)]
             case ops.Constant():
                 return [spell_constant(x.op.value)]
             case ops.Iota(shape, axis):
@@ -128,10 +125,11 @@ class Emitter:
                 values[-2:] = let(f"select({condition}, {values[-2]}, {values[-1]})")
         return values
 
-    def _load(self, x: Instruction, index: Index, scope: Scope) -> str:
+    def _load(self, x: Instruction, index: Index, scope: Scope, *to: ElementType) -> str:
         buffer, is_early = self.buffers[x], x in self.early and is_fixed(index)
         with self.code.ahead() if is_early else nullcontext(scope) as chosen:
-            text = self.addressing.access("load", buffer, *locate(index, x.array.dims))
+            function, at = "load_as" if to else "load", locate(index, x.array.dims)
+            text = self.addressing.access(function, buffer, *at, *map(str, to))
             return self.code.let(chosen, f"{buffer}_tile", text)
 
     def _is_unpacked(self, x: Instruction, dtype: ElementType) -> bool:

@@ -13,7 +13,8 @@ import numpy as np
 import numpy.typing as npt
 
 from xlapy.hlo import ops
-from xlapy.hlo.element_type import BY_NUMPY, PRED
+from xlapy.hlo.builder import constant_value
+from xlapy.hlo.element_type import BY_NUMPY, F32, PRED
 from xlapy.hlo.graph import Instruction
 
 OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "and": "&", "or": "|", "xor": "^"}
@@ -37,6 +38,12 @@ def spell_constant(value: npt.NDArray[Any]) -> str:
     return f"bitcast(u{dtype.bits}({int(scalar.view(f'u{value.itemsize}')):#x}), {dtype})"
 
 
+def _is_never_subnormal(x: Instruction) -> bool:
+    """A sum with a constant, even by FMA, is zero or at least 2^-49 times that constant."""
+    values = map(constant_value, x.operands if x.op == ops.Elementwise("add") else ())
+    return any(value is not None and abs(value) > 2.0**-70 for value in values)
+
+
 def spell_pointwise(x: Instruction, operands: list[str]) -> str:
     listed, dtype = ", ".join(operands), x.operands[0].array.dtype
     match x.op:
@@ -46,6 +53,8 @@ def spell_pointwise(x: Instruction, operands: list[str]) -> str:
             return " / ".join(operands)
         case ops.Elementwise(name) if name in PREFIXES:
             return PREFIXES[name] + listed
+        case ops.Elementwise("rsqrt") if dtype is F32 and _is_never_subnormal(x.operands[0]):
+            return f"rsqrt_of_normal({listed})"
         case ops.Compare(direction, order):
             if order == "TOTALORDER" and dtype.is_float:
                 operands = [f"total_order({operand})" for operand in operands]

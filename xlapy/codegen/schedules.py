@@ -40,7 +40,7 @@ from xlapy.passes.fusion.reads import Read
 def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
     plan = accesses.plan
     emitter.overrides |= dict.fromkeys(
-        accesses.by_block, partial(sweep_by_block, emitter, plan.thread)
+        (read.operand for read in accesses.by_block), partial(sweep_by_block, emitter, plan.thread)
     )
     if isinstance(plan, TeamPlan):
         TeamSchedule(emitter, accesses, plan, outputs).emit()
@@ -56,7 +56,7 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
         finished = (
             DotSchedule(emitter, accesses, plan).multiply()
             if isinstance(plan, DotPlan)
-            else multiply_skinny(emitter, x, plan)
+            else multiply_skinny(emitter, accesses, plan)
         )
         with epilogue(emitter, x, plan, finished) as body:
             emit_writes(emitter, accesses.writes, outputs, body)

@@ -140,6 +140,9 @@ class CudaMachine(LlvmMachine):
         return self.builder.bitcast(self.vector(pairs), tile_type(dtype, x.shape))
 
     def shortcut(self, name: str, dtype: ElementType, *operands: Tile) -> Any:
+        if name == "rsqrt":
+            text = "rsqrt.approx.ftz.f32 $0, $1;"
+            return self.each(lambda a: self.asm(text, "=f,f", FLOAT, a), operands[0].data)
         if name != "tanh":
             return self._in_pairs(name, dtype, *operands)
         if dtype is not BF16:

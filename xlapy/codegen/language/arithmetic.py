@@ -57,6 +57,7 @@ __all__ = [
     "round_nearest_afz",
     "round_nearest_even",
     "rsqrt",
+    "rsqrt_of_normal",
     "select",
     "shift_left",
     "shift_right_arithmetic",
@@ -82,6 +83,12 @@ exponential, exponential_minus_one = map(_primitive, ("exponential", "exponentia
 log, log_plus_one, tanh = map(_primitive, ("log", "log-plus-one", "tanh"))
 sine, cosine, tan, atan2 = map(_primitive, ("sine", "cosine", "tan", "atan2"))
 copy_sign = _primitive("copy-sign")
+
+
+def rsqrt_of_normal(x: Tile) -> Tile:
+    """For an f32 that cannot be subnormal, which spares a GPU three instructions in four."""
+    data = machine().shortcut("rsqrt", x.dtype, x)
+    return rsqrt(x) if data is None else Tile(x.dtype, x.shape, data)
 
 
 def fast_exponential(x: Tile) -> Tile:

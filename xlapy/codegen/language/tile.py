@@ -49,7 +49,7 @@ class Machine:
         """An f32, rounded to a narrower float."""
 
     def shortcut(self, name: str, dtype: ElementType, *operands: Tile) -> Any:
-        """A 16-bit float result by a quicker way than that of f32, or `None` if there is none."""
+        """A float result by a quicker way than the general one, or `None` if there is none."""
 
     def permute(self, x: Tile, positions: Static) -> Any:
         """The elements of `x` at some flat positions."""

@@ -105,7 +105,7 @@ class Accesses:
     staged: list[Staged]
     nest: PlannedNest | None
     columns: list[Instruction]  # The reductions over the rows that a block takes in turn.
-    by_block: list[Instruction]  # Those that a whole block wants at one index, and sweeps together.
+    by_block: list[Read]  # Those that a whole block wants at one index, and sweeps together.
 
     @property
     def _as_first_sweep(self) -> dict[Variable, Expression]:
@@ -190,7 +190,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
     columns: list[Instruction] = []
-    by_block: list[Instruction] = []
+    by_block: list[Read] = []
     staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
@@ -227,7 +227,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
                 continue
             elif (position := block_sweep(x, index, plan.thread)) is not None:
                 swept = unflatten(position, swept_dims(x))
-                by_block.append(x)
+                by_block.append(Read(x, index))
             elif isinstance(x.op, SWEEPING):
                 swept = serial_sweep(x, index)
             operands, loaded = reads(x, index, swept)

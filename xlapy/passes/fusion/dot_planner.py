@@ -42,7 +42,7 @@ SPARSE_TILES = (256, 128), (128, 128), (64, 64)  # A tall slab is half the size,
 FEWEST_LINES = 2  # Below this no staged element would be used twice.
 MOST_SKINNY_LINES = 16
 STEP_BITS, MOST_HELD = 1024, 256  # What a thread takes of the tall operand at a skinny step.
-MOST_WARPS = 24  # Leaves each thread 80 registers.
+MOST_WARPS = 16  # Each repeats the prologue of the narrow operand.
 FEWEST_TERMS_IN_BOXES = 256  # For the copy engine to make up for fetching its tensor map.
 
 
@@ -205,7 +205,7 @@ def _skinny_plans(
         for terms, warps in shares:
             plan = SkinnyPlan(
                 **form,
-                width=min(width, 4, 8 if tall else wide),
+                width=min(width, 4 if wide > 1 else 2, 8 if tall else wide),
                 tile=(wide, 8 * held) if tall else (8 * held, wide),
                 terms=terms,
                 run=min(terms, max(vector * is_along, fewest_terms)),

@@ -296,7 +296,8 @@ class Planner:
         self, results: int, length: int, lanes: int, *, is_skewed: bool = False
     ) -> Iterator[Plan]:
         covered = length + (lanes - 1) * is_skewed
-        for held in 16, lanes:
+        # With more to a thread, a row such as 768 fills a team that 16 would leave a quarter idle.
+        for held in 16, lanes, *[MAX_HELD] * (length < power_of_two(length)):
             team = min(power_of_two(length / max(held, lanes)), 512)
             repeats = ceil_div(covered, team * lanes)
             if repeats * lanes > MAX_HELD:
