@@ -4,9 +4,9 @@ from unittest import mock
 
 import networkx as nx
 import pytest
-from hypothesis import assume, given, note
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
-from support import assert_same, check, on_compiled_backends, prefer_dots, run, run_on_xla
+from support import COMPILED, assert_same, check, on_compiled_backends, prefer_dots, run, run_on_xla
 
 import xlapy
 from xlapy.device import A100, H100, describe_cpu
@@ -44,6 +44,15 @@ def test_results_do_not_depend_on_the_cost_model(backend, program, random):
         return 1e-6 * (1 + hash((work, salt)) % 100 / 100) if is_bearable else work.flops
 
     check(module, *arguments, backend=backend, cost_model=erratic)
+
+
+@pytest.mark.parametrize("backend", [name for name in COMPILED if name != "cpu"])
+@settings(max_examples=settings().max_examples // 2)
+@given(programs(FAMILIES["control"]))
+def test_loops_that_stay_in_the_graph_agree_too(backend, program):
+    module, arguments = program
+    note(str(module))
+    check(module, *arguments, backend=backend, disable=["fuse_loops"])
 
 
 @given(programs(), st.integers(0, 6))

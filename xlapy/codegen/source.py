@@ -19,6 +19,7 @@ from xlapy.hlo.element_type import S32, S64, ElementType
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import Accesses, trace_accesses
 from xlapy.passes.fusion.cost_model import resident_blocks
+from xlapy.passes.fusion.dot_plan import SkinnyPlan
 from xlapy.passes.fusion.planner import Estimate
 from xlapy.passes.fusion.plans import RowPlan
 from xlapy.passes.fusion.region import Region
@@ -51,6 +52,8 @@ def emit_kernel(
     kernel = fitting_index_type(emit, device)
     # Left to itself, the assembler might take a few registers too many for a second block.
     resident = resident_blocks(estimate.work, device) if accesses.nest and device.is_gpu else 0
+    if overlap and overlap.preloaded and isinstance(estimate.plan, SkinnyPlan):
+        resident = min(resident_blocks(estimate.work, device), 2)
     if isinstance(plan := estimate.plan, RowPlan) and plan.cluster > 1:
         # A cluster needs its places in one group of processors, so some always stay empty.
         fitting = device.registers_per_processor // plan.threads // (plan.repeats * plan.width + 16)

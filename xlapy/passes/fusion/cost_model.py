@@ -34,6 +34,11 @@ def is_one_wave(work: KernelWork, device: DeviceDescription) -> bool:
     return work.blocks <= device.processors * resident_blocks(work, device)
 
 
+def leaves_room(work: KernelWork, device: DeviceDescription) -> bool:
+    """Whether all its blocks fit beside those of another kernel, so that it can start early."""
+    return is_one_wave(work, device) and resident_blocks(work, device) > 1
+
+
 def bounds(work: KernelWork, device: DeviceDescription) -> dict[str, float]:
     """The time that each resource would need if it were the only one."""
     blocks = ceil_div(work.blocks, device.processors)  # On the busiest processor.

@@ -146,9 +146,9 @@ class Planner:
         )
 
     def _overlapped(self, accesses: Accesses, work: KernelWork) -> KernelWork:
-        """Loads that it makes while it waits count for little, but still compete with others."""
+        """Loads that it makes while it waits count half, as they still compete with others."""
         settled = self.settled.intersection(accesses.loads)
-        if len(settled) == len(accesses.loads) or not cost_model.is_one_wave(work, self.device):
+        if len(settled) == len(accesses.loads) or not cost_model.leaves_room(work, self.device):
             return work
         early = preloadable(accesses, settled)
         if 2 * sum(x.array.nbytes for x in early) < work.memory_bytes:
@@ -156,7 +156,7 @@ class Planner:
         later = {x: indices for x, indices in accesses.loads.items() if x not in early}
         rest = count_work(replace(accesses, loads=later), self.device)
         traffic = "memory_bytes", "l2_bytes", "cache_lines"
-        return replace(work, **{n: (getattr(work, n) + 2 * getattr(rest, n)) / 3 for n in traffic})
+        return replace(work, **{n: (getattr(work, n) + getattr(rest, n)) / 2 for n in traffic})
 
     def candidates(self, region: Region, *, every: bool) -> Iterator[Plan]:
         width = self.vector_width(region)
