@@ -91,13 +91,14 @@ def test_bad_hlo_names_its_line_and_cause(body, message):
 
 def test_everything_unsupported_is_listed_at_once():
     text = hlo(
-        "x = f32[4] parameter(0); a = f32[4] all-reduce(x), to_apply=add_f32;"
-        'b = f32[4] custom-call(a), custom_call_target="mine"; c = f32[4] all-gather(b), dimensions={0}'
+        "x = f32[4] parameter(0); a = f32[4] collective-broadcast(x);"
+        'b = f32[4] custom-call(a), custom_call_target="mine"; c = f32[4] ragged-dot(b, b)'
     )
     with pytest.raises(UnsupportedError) as caught:
         xlapy.compile(text, "sim")
     assert all(
-        part in str(caught.value) for part in ("all-reduce", "'mine'", "all-gather", "line 11")
+        part in str(caught.value)
+        for part in ("collective-broadcast", "'mine'", "ragged-dot", "line 11")
     )
 
 

@@ -34,12 +34,13 @@ from xlapy.hlo.shape import AnyShape, Shape, TupleShape
 from xlapy.hlo.verifier import verify_signature
 
 KEPT_ANNOTATIONS = ("metadata", "frontend_attributes")
+KEPT_HEADER = ("replica_count", "num_partitions", "frontend_attributes")
 IGNORED_ANNOTATIONS = ("sharding", "backend_config", "control-predecessors", "statistics", "origin")
 
 # Valid HLO that xlapy cannot run. It is read, so that all of it can be reported at once.
 UNSUPPORTED_OPCODES = re.compile(
-    r"(all-|collective-|async-|batch-norm-|ragged-|send|recv|copy-)[a-z\-]*|reduce-scatter|"
-    r"infeed|outfeed|domain|rng|rng-get-and-update-state|partition-id|replica-id|dynamic-reshape|"
+    r"(collective-broadcast|async-|batch-norm-|ragged-|copy-)[a-z\-]*|"
+    r"infeed|outfeed|domain|rng|rng-get-and-update-state|dynamic-reshape|"
     r"stochastic-convert|scaled-dot"
 )
 
@@ -93,7 +94,8 @@ class _Parser:
         try:
             layout = _entry_layout(header.get("entry_computation_layout"))
             aliases = _aliases(header.get("input_output_alias", ""))
-            module = Module(name, entry or computation, aliases, layout)
+            kept = {key: header[key] for key in KEPT_HEADER if key in header}
+            module = Module(name, entry or computation, aliases, layout, kept)
             verify_signature(module)
         except (XlapyError, ValueError) as error:
             scanner.fail(f"in the header: {str(error).removeprefix('line 1: ')}", header_line)
@@ -116,6 +118,8 @@ class _Parser:
             if key in found:
                 self.scanner.fail(f"the attribute {key} is given twice")
             found[key] = self.scanner.value()
+            while key == "replica_groups" and self.scanner.peek(r"<=|T?[(\[{]"):
+                found[key] += self.scanner.value()  # As in `[2,2]<=[2,2]T(1,0)`.
         return found
 
     def computation(self) -> Computation:
