@@ -33,5 +33,9 @@ class DeviceError(XlapyError):
     """The GPU or its toolkit is missing, or its driver reported a failure."""
 
 
+class RankError(XlapyError):
+    """The ranks of a job do not run one program: there are too few, or one differs or has left."""
+
+
 class KernelFaultError(XlapyError):
     """The simulator saw a kernel do something whose result a GPU leaves undefined."""

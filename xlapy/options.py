@@ -25,6 +25,8 @@ class Options:
     entry_layouts: bool = False
     # About how long `compile` may spend timing rival plans on the GPU. 0 leaves all to the model.
     autotune_seconds: float = 10
+    # At level 1, a collective-permute in a loop becomes a send and a receive, which overlap it.
+    pipeline_parallelism: int = 0
     # Names of passes and of algebraic rules to leave out.
     disable: tuple[str, ...] = ()
     # What to plan for, if not the processor that the backend runs on.
@@ -45,6 +47,13 @@ class Options:
     edits: Pairs[str] = ()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.pipeline_parallelism, int) or self.pipeline_parallelism not in (
+            0,
+            1,
+        ):
+            raise ArgumentError(
+                f"pipeline_parallelism is 0 or 1, not {self.pipeline_parallelism!r}"
+            )
         if isinstance(self.disable, str):
             raise ArgumentError(f"disable takes a sequence of names: ({self.disable!r},)")
         object.__setattr__(self, "disable", tuple(sorted(self.disable)))

@@ -19,6 +19,11 @@ from xlapy.passes.algebraic_simplifier import RULES
 from xlapy.passes.autotuning import Tuner, no_tuner, plan_question, shortlist, split_question
 from xlapy.passes.call_inliner import inline_calls
 from xlapy.passes.canonicalize_control_flow import canonicalize_control_flow
+from xlapy.passes.collectives.asynchronous import make_asynchronous
+from xlapy.passes.collectives.combiner import combine_collectives
+from xlapy.passes.collectives.legalize import legalize_collectives
+from xlapy.passes.collectives.pipelining import decompose_permutes
+from xlapy.passes.collectives.reduce_scatter import create_reduce_scatters
 from xlapy.passes.constant_folding import fold_constants
 from xlapy.passes.contract_multiply_add import contract_multiply_add
 from xlapy.passes.cse import eliminate_common_subexpressions, merge_identical_combiners
@@ -104,6 +109,12 @@ class Pipeline:
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
+            Pass("create_reduce_scatters", create_reduce_scatters),
+            Pass("legalize_collectives", legalize_collectives, optional=False),
+            Pass("combine_collectives", combine_collectives),
+            *[Pass("decompose_permutes", decompose_permutes)]
+            * planner.options.pipeline_parallelism,
+            Pass("make_asynchronous", make_asynchronous, optional=False),
             Pass("unroll_loops", _everywhere(unroll_loops)),
             Pass("prepare_softmax", _in_kernels(partial(prepare_softmax, planner=planner))),
             Pass(

@@ -15,7 +15,10 @@ from xlapy.passes.fusion.reads import swept_dims
 
 
 def remove_empty_work(x: Instruction) -> Instruction | None:
-    if isinstance(x.op, ops.Constant | ops.Parameter):
+    is_link = x.op.has_effect or any(isinstance(y.op, ops.OptimizationBarrier) for y in x.operands)
+    if isinstance(x.op, ops.Constant | ops.Parameter | ops.Conditional) or (
+        is_link and x.op.takes_tuples  # It may keep side effects alive.
+    ):
         return None
     results = leaves(x.shape)
     if (isinstance(x.shape, Shape) or not x.op.takes_tuples) and not any(y.size for y in results):

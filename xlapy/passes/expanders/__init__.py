@@ -8,6 +8,9 @@ from functools import partial
 
 from xlapy.hlo.graph import Instruction, Module
 from xlapy.options import Pairs
+from xlapy.passes.collectives.ordering import order_effects
+from xlapy.passes.collectives.shard_map import expand_shard_maps
+from xlapy.passes.collectives.spellings import unify_spellings
 from xlapy.passes.expanders.complex_numbers import expand_complex_numbers
 from xlapy.passes.expanders.custom_calls import (
     expand_custom_call,
@@ -31,10 +34,13 @@ def expand_meaningless_ops(
     module: Module, own_calls: Pairs[Callable[..., Instruction]] = ()
 ) -> None:
     """Expands the ops that are defined only by their expansion, for the interpreter's sake too."""
+    expand_shard_maps(module)
+    order_effects(module)
     if own_calls:
         _everywhere(module, [partial(expand_own_call, targets=dict(own_calls))])
     refuse_unsupported(module)
     _everywhere(module, [expand_custom_call, expand_random_bits])
+    unify_spellings(module)
 
 
 def expand(module: Module) -> None:

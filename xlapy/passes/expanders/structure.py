@@ -30,7 +30,7 @@ def drop_layouts(module: Module) -> None:
 def expand_structure(x: Instruction) -> Instruction | None:
     match x.op:
         case ops.AddDependency():
-            return x.operands[0]  # It orders side effects, and no supported op has any.
+            return x.operands[0]  # Side effects are in order already.
         case ops.AfterAll():
             return make(ops.Convert(TOKEN), x.parent.add(ops.Constant.of(False)))
         case ops.Bitcast() if x.op != _alias(x.operands[0].array, x.array) or _keeps_width(x):
