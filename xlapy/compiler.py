@@ -11,6 +11,7 @@ from __future__ import annotations
 from functools import cache as once
 from typing import TYPE_CHECKING, Any
 
+from xlapy import launcher
 from xlapy.errors import ArgumentError
 from xlapy.options import Options
 from xlapy.program import Program
@@ -64,14 +65,15 @@ def compile(
 
     if chosen.name == "interpreter":
         return _executable(chosen.name, *lowering().interpret(), lambda: (lowering().module, []))
-    key = cache.key("program", chosen.name, chosen.target(), device, options, _identity(source))
+    target = chosen.name, chosen.target(), launcher.size()
+    key = cache.key("program", target, device, options, _identity(source))
     entry = None if options.holds_code else cache.load(key)
     if entry is None:
         from xlapy.runtime.build import build_kernels
 
         program = lowering().program()
         entry = program, chosen.link(program, build_kernels(chosen.prepare(program), chosen))
-        if not options.holds_code:
+        if not options.holds_code and not program.holds_code:
             cache.store(key, entry)
     return _executable(
         chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised

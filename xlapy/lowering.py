@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from xlapy import trace
+from xlapy.codegen.host_thunks import team_of
 from xlapy.codegen.thunk_emitter import allocate_arrays, emit_program
 from xlapy.device import DeviceDescription
 from xlapy.hlo.graph import Module
@@ -47,7 +49,8 @@ class Lowering:
 
     def emit(self, optimised: Module) -> Program:
         with trace.span("emit kernels", "compile"):
-            return emit_program(optimised, self.signature, self.visible, self.planner)
+            program = emit_program(optimised, self.signature, self.visible, self.planner)
+        return replace(program, team=team_of(self.module, program.thunk))
 
     def interpret(self) -> tuple[Program, InterpreterRunner]:
         """The oracle runs the module as it is, save for ops that have no meaning of their own."""
@@ -59,5 +62,6 @@ class Lowering:
             b"",
             0,
             tuple(slices[b].allocation for b in results),
+            team=team_of(self.module, None),
         )
         return program, InterpreterRunner(program, self.module)

@@ -11,6 +11,7 @@ import ast
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from xlapy.codegen.host_thunks import host_thunks
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.source import emit_kernel
@@ -37,10 +38,13 @@ from xlapy.passes.fusion.region import Region
 from xlapy.passes.heap_simulator import lifetimes, padded, place
 from xlapy.passes.sort_plan import plan_radix_sort
 from xlapy.program import (
+    ALIGNMENT,
     CONSTANTS,
     FIRST_ARGUMENT,
+    RANK,
     TEMPORARIES,
     ConditionalThunk,
+    HostThunk,
     Kernel,
     KernelThunk,
     Program,
@@ -75,7 +79,8 @@ def emit_program(
     arguments, results, slices = allocate_arrays(module)
     for buffer, value in zip(results, Dataflow(module.entry).outputs, strict=True):
         buffer.is_pinned = value.is_pinned and buffer not in arguments
-    shared, blob = Shared(planner.device), bytearray()
+    shared, blob = Shared(planner.device), bytearray(ALIGNMENT * bool(module.ranks))
+    slices[shared.rank] = RANK
     steps = assign_buffers(module.entry, arguments, results, shared)
     for data, buffer in shared.constants.items():
         slices[buffer] = Slice(CONSTANTS, len(blob), len(data))
@@ -129,7 +134,9 @@ class _ThunkEmitter:
     def places(self, buffers: list[Buffer]) -> list[Slice]:
         return [self.slices[buffer.home] for buffer in buffers]
 
-    def thunks(self, step: Step) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk]:
+    def thunks(
+        self, step: Step
+    ) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk | HostThunk]:
         match step:
             case Loop(condition, predicate, body, trip_count):
                 yield WhileThunk(
@@ -148,6 +155,8 @@ class _ThunkEmitter:
             case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
                 thunk = self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
                 yield replace(thunk, instruction=x.name, kernel=self.edited(thunk.kernel))
+            case Launch(x, inputs, outputs) if not isinstance(x.op, ops.Sort):
+                yield from host_thunks(x, self.places(inputs), self.places(outputs))
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
 

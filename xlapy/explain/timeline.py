@@ -35,7 +35,7 @@ def timeline(program: Program, classes: Mapping[str, str]) -> str:
     if not program.temporary_bytes:
         return "<p>Every kernel writes straight to a result, so there are no temporaries.</p>"
     count = len(list(program.thunk.launches()))
-    across, down, shapes = WIDTH / count, HEIGHT / program.temporary_bytes, []
+    across, down, shapes = WIDTH / max(1, count), HEIGHT / program.temporary_bytes, []
     for life in lives(program):
         x, width = life.first * across, (life.last - life.first + 1) * across
         y, height = life.buffer.offset * down, max(life.buffer.size * down, 1.5)

@@ -87,6 +87,7 @@ class Shared:
 
     device: DeviceDescription
     constants: dict[bytes, Buffer] = field(default_factory=dict)
+    rank: Buffer = field(default_factory=lambda: Buffer(4))
 
 
 def assign_buffers(
@@ -132,7 +133,7 @@ class _Assigner:
         if isinstance(op := value.instruction.op, ops.Constant):
             data = pack(op.value).tobytes()
             return self.shared.constants.setdefault(data, Buffer(len(data), data))
-        return self.buffers[value]
+        return self.shared.rank if isinstance(op, ops.ReplicaId) else self.buffers[value]
 
     def _updated(self, x: Instruction) -> list[tuple[Value, Value]]:
         """The results of a step that must begin as one of its operands, each with that operand."""

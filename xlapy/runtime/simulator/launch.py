@@ -159,14 +159,22 @@ class SimulatorRunner(Runner):
     def __init__(self, program: Program) -> None:
         self.program, self.allocations = program, list[Bytes]()
 
-    def execute(self, blocks: list[Block]) -> None:
+    def bind(self, blocks: list[Block]) -> None:
         constants = np.frombuffer(self.program.constants, np.uint8)
         temporaries = np.full(self.program.temporary_bytes, 255, np.uint8)
         self.allocations = [constants, temporaries, *(block.read(-1) for block in blocks)]
+
+    def execute(self, blocks: list[Block]) -> None:
         try:
-            self.program.thunk.execute(self)
+            super().execute(blocks)
         finally:
             self.allocations = []
+
+    def run(self, segment: int) -> None:
+        self.program.segments[segment].execute(self)
+
+    def address(self, buffer: Slice) -> int:
+        return int(self.allocations[buffer.allocation].ctypes.data) + buffer.offset
 
     def _bytes(self, buffer: Slice) -> Bytes:
         return self.allocations[buffer.allocation][buffer.offset : buffer.offset + buffer.size]
