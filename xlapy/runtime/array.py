@@ -281,10 +281,12 @@ class Array(ArrayMethods):
         if form.shape.dtype.bits < 8 or dl_device not in (None, device):
             raise BufferError(f"cannot export {form.shape} from {form.memory.kind} memory as asked")
         array = Array(form, self._readable().copy(form.size)) if copy else self
-        return dlpack.export(array._memory(stream), device[0], max_version)
+        return dlpack.export(array._memory(stream), device, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU if self._form.memory is HostBlock else dlpack.CUDA, 0
+        if self._form.memory is HostBlock:
+            return dlpack.CPU, 0
+        return dlpack.CUDA, self._block.gpu.number  # type: ignore[attr-defined]
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

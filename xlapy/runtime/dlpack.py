@@ -108,10 +108,10 @@ def _opened(capsule: Any) -> tuple[_TensorHeader, int | None]:
     return _TensorHeader.from_address(start + _VERSIONED_HEADER_BYTES), flags
 
 
-def export(memory: Memory, device: int, max_version: Any) -> Any:
+def export(memory: Memory, device: tuple[int, int], max_version: Any) -> Any:
     capsule = memory.as_words().__dlpack__(max_version=max_version)
     tensor, _ = _opened(capsule)
-    tensor.device_type, tensor.code = device, _code(memory.shape.dtype)
+    tensor.device_type, tensor.device_id, tensor.code = *device, _code(memory.shape.dtype)
     return capsule
 
 

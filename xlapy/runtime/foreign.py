@@ -60,8 +60,8 @@ def _from_dlpack(x: Any) -> Any:
         return values if values.dtype in BY_NUMPY else dlpack.memory_of(x, None).as_numpy()
     from xlapy.runtime.cuda.driver import gpu
 
-    if number:
-        raise BufferError(f"it is on GPU {number}, and xlapy uses GPU 0")
+    if number != gpu().number:
+        raise BufferError(f"it is on GPU {number}, and xlapy uses GPU {gpu().number}")
     return _on_gpu(dlpack.memory_of(x, int(gpu().activate().stream)))
 
 

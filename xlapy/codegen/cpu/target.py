@@ -6,6 +6,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from xlapy import launcher
 from xlapy.device import DeviceDescription, describe_cpu
 
 llvm.initialize_native_target()
@@ -22,7 +23,9 @@ def host() -> str:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that the process may use, but no more than its share among the ranks of a machine."""
+    share = max(1, (os.cpu_count() or 1) // launcher.local_size())
+    return min(len(os.sched_getaffinity(0)), share) if hasattr(os, "sched_getaffinity") else share
 
 
 def describe(target: str) -> DeviceDescription:

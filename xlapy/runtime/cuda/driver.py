@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from xlapy import launcher
 from xlapy.device import A100, H100, DeviceDescription
 from xlapy.errors import DeviceError
 from xlapy.program import ALIGNMENT
@@ -48,7 +49,8 @@ class Gpu:
             check(cu.cuInit(0))
         except (RuntimeError, OSError, DeviceError) as error:
             raise DeviceError(f"no NVIDIA GPU is usable: {error}") from None
-        self.device = check(cu.cuDeviceGet(0))
+        self.number = launcher.local_rank() % check(cu.cuDeviceGetCount())
+        self.device = check(cu.cuDeviceGet(self.number))
         self.capability = (
             self.attribute("COMPUTE_CAPABILITY_MAJOR"),
             self.attribute("COMPUTE_CAPABILITY_MINOR"),
