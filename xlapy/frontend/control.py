@@ -25,6 +25,7 @@ import numpy as np
 
 from xlapy.frontend import graphs, tracing, trees
 from xlapy.frontend.context import is_tracing, refusal
+from xlapy.frontend.effects import refuse_effects
 from xlapy.frontend.functions.base import lift
 from xlapy.frontend.graphs import Arrays
 from xlapy.frontend.signature import Abstract, Static
@@ -206,6 +207,7 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], init
         lambda *xs: _predicate(condition(tree.unflatten(xs)), "a condition"), types, "while_loop"
     )
     refuse_writes(test, "while_loop")
+    refuse_effects(test.computation, "the condition of a while_loop")
     fault = _no_fault(step) or _no_fault(test)
     likes = start, fault, step.captured
 

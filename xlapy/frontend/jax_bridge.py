@@ -55,7 +55,7 @@ class _JaxJitted(Jitted):
             for path, _ in found
         ]
 
-    def _lower(self, call: Call) -> tuple[str, Convention]:
+    def _lower(self, call: Call) -> tuple[Any, Convention]:
         returned = []
 
         def flat(*arrays: Any) -> list[Any]:
@@ -72,8 +72,13 @@ class _JaxJitted(Jitted):
 
         pruned.__name__ = self._name
         jitted = jax.jit(pruned, keep_unused=True, donate_argnums=self._donated_arrays(call))
-        text = jitted.lower(*call.types).as_text(dialect="hlo")
-        return text, Convention(call.leaves, *returned[-1])
+        lowered = jitted.lower(*call.types)
+        source: Any = lowered.as_text(dialect="hlo")
+        if "xla.sdy.manual_axes" in source or "pu_callback" in source:
+            from xlapy.frontend.callbacks import like_jit
+
+            source = like_jit(source, lowered._lowering.compile_args["host_callbacks"])
+        return source, Convention(call.leaves, *returned[-1])
 
     def _inline(self, arguments: Any, keywords: Any) -> Any:
         from xlapy.frontend.modules import as_function

@@ -13,8 +13,9 @@ import numpy as np
 
 from xlapy.compiler import parse, snapshot
 from xlapy.errors import ArgumentError
-from xlapy.frontend import graphs, tracing, trees
+from xlapy.frontend import trees
 from xlapy.frontend.context import refusal
+from xlapy.frontend.effects import inline_module
 from xlapy.frontend.functions.base import lift
 from xlapy.frontend.pruning import prune
 from xlapy.frontend.staging import Staged, as_tracer
@@ -63,7 +64,7 @@ def as_function(module: Any) -> Callable[..., Any]:
         ]
         if len(given) != len(shapes) or [x.shape for x in arrays] != shapes:
             raise refusal(f"{module.name} takes {shapes}, but was given {given}.")
-        results = graphs.inline(tracing.current().computation, entry, arrays)
+        results = inline_module(entry, arrays)
         return unflatten(entry.root.shape, map(Tracer, results))
 
     call.__name__ = module.name
