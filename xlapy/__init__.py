@@ -19,9 +19,11 @@ from xlapy.options import Options
 from xlapy.runtime.array import Array
 from xlapy.runtime.executable import Executable
 from xlapy.runtime.foreign import share as asarray
+from xlapy.runtime.ranks.job import process_count, process_index
 
 if TYPE_CHECKING:
-    from xlapy import random
+    from xlapy import collectives, random
+    from xlapy.frontend.callbacks import debug_print, io_callback, pure_callback, with_callbacks
     from xlapy.frontend.control import cond, scan, while_loop
     from xlapy.frontend.transforms import grad, stop_gradient, value_and_grad, vmap
 
@@ -31,27 +33,36 @@ __all__ = [
     "Options",
     "XlapyError",
     "asarray",
+    "collectives",
     "compile",
     "cond",
+    "debug_print",
     "device_put",
     "from_jax",
     "grad",
     "indexing",
+    "io_callback",
     "jit",
     "parse",
+    "process_count",
+    "process_index",
+    "pure_callback",
     "random",
     "scan",
     "stop_gradient",
     "value_and_grad",
     "vmap",
     "while_loop",
+    "with_callbacks",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """These names need networkx, which `import xlapy` and a warm start do without."""
-    if name == "random":
-        return importlib.import_module("xlapy.random")
+    if name in ("collectives", "random"):
+        return importlib.import_module(f"xlapy.{name}")
+    if name in ("debug_print", "io_callback", "pure_callback", "with_callbacks"):
+        return getattr(importlib.import_module("xlapy.frontend.callbacks"), name)
     if name in ("cond", "scan", "while_loop"):
         return getattr(importlib.import_module("xlapy.frontend.control"), name)
     if name in ("grad", "stop_gradient", "value_and_grad", "vmap"):

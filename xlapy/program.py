@@ -7,18 +7,22 @@ before the next begins, so that nothing is compiled or loaded during a call:
 2. `initialize` records it, once, in a CUDA graph or in a CPU driver.
 3. `execute` runs it from the host. The simulator does so; the others run the recording instead.
 
+Collectives and callbacks cannot be recorded. They cut a program into *segments*, each recorded by
+itself, and `runtime/hosted.py` runs them in between. What they prepare is their communicators.
+
 XLA counterpart: Thunk, BufferAllocation::Slice and GpuExecutable.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 from xlapy.errors import KernelFaultError
-from xlapy.hlo.shape import AnyShape, Dims, TupleShape, leaves
+from xlapy.hlo.shape import AnyShape, Dims, Shape, TupleShape, leaves
 
 
 class TensorMap(NamedTuple):
@@ -109,9 +113,67 @@ class KernelThunk:
         host.launch(self)
 
 
+class Exchange(NamedTuple):
+    """What a collective, a send or a receive moves. It is the same on every rank."""
+
+    kind: str  # The opcode.
+    groups: tuple[Dims, ...]  # Or pairs of a source and a target.
+    sent: Shape
+    received: Shape
+    reduction: str | None = None
+    channel: int | None = None  # Only sends and receives have one.
+
+
+@dataclass(frozen=True)
+class HostThunk:
+    name: str
+
+    def launches(self) -> Iterator[KernelThunk]:
+        return iter(())
+
+    def initialize(self, recorder: Recorder) -> None:
+        raise NotImplementedError("it is in no segment")
+
+    def execute(self, host: Host) -> None:
+        raise NotImplementedError("it is in no segment")
+
+
+@dataclass(frozen=True)
+class StartThunk(HostThunk):
+    exchange: Exchange
+    source: Slice
+
+
+@dataclass(frozen=True)
+class DoneThunk(HostThunk):
+    exchange: Exchange
+    target: Slice
+
+
+@dataclass(frozen=True)
+class CallbackThunk(HostThunk):
+    function: Callable[..., Any]
+    shapes: tuple[Shape, ...]  # Of the inputs.
+    inputs: tuple[Slice, ...]
+    outputs: tuple[Slice, ...]
+
+
 @dataclass(frozen=True)
 class SequentialThunk:
-    thunks: tuple[KernelThunk | WhileThunk | ConditionalThunk, ...]
+    thunks: tuple[KernelThunk | WhileThunk | ConditionalThunk | HostThunk, ...]
+
+    def parts(self) -> Iterator[SequentialThunk | WhileThunk | ConditionalThunk | HostThunk]:
+        """Its thunks, with each stretch that does without the host as one segment."""
+        for needs_host, stretch in itertools.groupby(self.thunks, lambda x: any(on_host(x))):
+            thunks = tuple(stretch)
+            yield from thunks if needs_host else [SequentialThunk(thunks)]  # type: ignore[misc]
+
+    def segments(self) -> Iterator[SequentialThunk]:
+        for part in self.parts():
+            if isinstance(part, SequentialThunk):
+                yield part
+            else:
+                yield from (segment for inner in _inner(part) for segment in inner.segments())
 
     @property
     def has_control_flow(self) -> bool:
@@ -179,11 +241,34 @@ class ConditionalThunk:
         self.branches[host.read_scalar(self.index)].execute(host)
 
 
+def _inner(thunk: object) -> tuple[SequentialThunk, ...]:
+    if isinstance(thunk, WhileThunk):
+        return thunk.condition, thunk.body
+    return thunk.branches if isinstance(thunk, ConditionalThunk) else ()
+
+
+def on_host(thunk: object) -> Iterator[HostThunk]:
+    """The host thunks in a thunk, at any depth."""
+    if isinstance(thunk, HostThunk):
+        yield thunk
+    for inner in thunk.thunks if isinstance(thunk, SequentialThunk) else _inner(thunk):
+        yield from on_host(inner)
+
+
 # The first two allocations belong to the executable. Each array of the arguments comes next, and
 # then each array of the result that does not take over an argument.
 CONSTANTS, TEMPORARIES, FIRST_ARGUMENT = 0, 1, 2
 ALIGNMENT = 256
 MAX_ARGUMENTS = 96  # Of one kernel.
+RANK = Slice(CONSTANTS, 0, 4)  # In the program of a team, each rank puts its own number here.
+
+
+class Team(NamedTuple):
+    """The ranks that run a program together, and how they know that it is the same one."""
+
+    ranks: int
+    name: str
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -204,6 +289,17 @@ class Program:
     # What a GPU keeps in pinned host memory: the end of the temporaries, and some results.
     pinned_bytes: int = 0
     pinned_results: frozenset[int] = frozenset()
+    team: Team | None = None
+
+    @cached_property
+    def segments(self) -> list[SequentialThunk]:
+        """What a backend records. Most programs are one segment."""
+        return list(self.thunk.segments()) or [SequentialThunk(())]
+
+    @property
+    def holds_code(self) -> bool:
+        """Whether it calls a function of the user's, which no cache can hold."""
+        return any(isinstance(thunk, CallbackThunk) for thunk in on_host(self.thunk))
 
     @property
     def allocations(self) -> int:

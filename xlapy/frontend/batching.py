@@ -17,6 +17,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from xlapy.frontend import graphs
+from xlapy.frontend.effects import refuse_effects
 from xlapy.frontend.graphs import Arrays
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, broadcast, compare, make, reshape, select
@@ -90,6 +91,7 @@ def _loop(op: ops.While, state: list[Batched], flags: list[bool], size: int) -> 
         new, (goes_on,) = _conformed(run(op.body, values), flags, size), run(op.condition, values)
         if not goes_on.is_batched:
             return new
+        refuse_effects(op.body, "a loop that vmap runs for all members")
         return [_where(goes_on.value, a, b) for a, b in zip(new, values, strict=True)]
 
     return graphs.loop(condition, body, _conformed(state, flags, size))
@@ -119,6 +121,7 @@ def _every_branch(
     )
     results: Arrays = []
     for taken, (branch, own) in zip(takers, shares, strict=True):
+        refuse_effects(branch, "a branch that vmap runs for all members")
         found = batch(selector.parent, branch, [_guarded(y, taken) for y in own], size)
         choices = [y.whole(size) for y in found]
         results = [_where(taken, a, b) for a, b in zip(choices, results or choices, strict=True)]
@@ -176,6 +179,9 @@ def _renumbered(op: ops.Op, size: int) -> tuple[ops.Op, int | None] | None:
             return replace(op, axis=op.axis + 1), None
         case ops.TopK() | ops.Cholesky() | ops.TriangularSolve() | ops.Fft() | ops.Map():
             return op, None
+        case ops.Collective(Shape() as shape):
+            moved = {"axis": op.axis + 1} if hasattr(op, "axis") else {}
+            return replace(op, shape=shape.with_dims((size, *shape.dims)), **moved), None
         case ops.Pad(padding):
             return ops.Pad(((0, 0, 0), *padding)), 1
         case ops.Reduce(axes, combiner):

@@ -1,6 +1,7 @@
 """A hash of what a program computes, the same in every process.
 
-Names, metadata and dead instructions do not count. Every bit of every constant does.
+Names and metadata do not count, nor do dead instructions, unless there are side effects among them.
+Every bit of every constant does.
 
 >>> import xlapy
 >>> def of(value): return fingerprint(xlapy.parse(f"ENTRY e {{ c = f32[] constant({value}) }}"))
@@ -19,19 +20,21 @@ from xlapy.hlo.printer import print_instruction
 
 
 def fingerprint(module: Module) -> str:
-    header = repr((fingerprints(module)[module.entry], module.aliases, module.entry_layout))
-    return hashlib.sha256(header.encode()).hexdigest()
+    header = module.aliases, module.entry_layout, sorted(module.header.items())
+    return hashlib.sha256(repr((fingerprints(module)[module.entry], header)).encode()).hexdigest()
 
 
 def fingerprints(module: Module) -> dict[Computation, str]:
     known: dict[Computation, str] = {}
+    acting = module.holding(lambda op: op.has_effect)
     for computation in module.computations():
-        known[computation] = _fingerprint(computation, known)
+        known[computation] = _fingerprint(computation, known, computation in acting)
     return known
 
 
-def _fingerprint(computation: Computation, callees: Mapping[Computation, str]) -> str:
-    order = computation.post_order([*computation.parameters, computation.root])
+def _fingerprint(computation: Computation, callees: Mapping[Computation, str], acts: bool) -> str:
+    kept = [*computation.parameters, *(computation.graph if acts else ()), computation.root]
+    order = computation.post_order(kept)
     names = {x: str(position) for position, x in enumerate(order)}
     digest = hashlib.sha256(names[computation.root].encode())
     for x in order:

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -270,6 +270,8 @@ class Module:
     aliases: tuple[Alias, ...] = ()
     # The parameter shapes, then the result's, where the header declares their layouts.
     entry_layout: tuple[AnyShape, ...] | None = None
+    header: Mapping[str, str] = field(default_factory=dict)  # What it says of devices, as text.
+    ranks: int = 0  # How many run it together. A pass leaves this here, if any op needs it.
 
     def computations(self) -> list[Computation]:
         """Those that the entry needs, callees first and the entry last."""
@@ -285,6 +287,15 @@ class Module:
 
     def instructions(self) -> list[Instruction]:
         return [x for computation in self.computations() for x in computation.instructions()]
+
+    def holding(self, is_wanted: Callable[[Op], bool]) -> set[Computation]:
+        """The computations that hold such an op, or call one that does."""
+        found: set[Computation] = set()
+        for computation in self.computations():
+            is_caller = found and not found.isdisjoint(computation.callees)
+            if is_caller or any(is_wanted(x.op) for x in computation.graph):
+                found.add(computation)
+        return found
 
     def copy(self) -> Module:
         copies: dict[Computation, Computation] = {}

@@ -53,6 +53,7 @@ def print_module(module: Module) -> str:
     if module.entry_layout:
         *parameters, result = module.entry_layout
         header.append(f"entry_computation_layout={{{TupleShape(tuple(parameters))}->{result}}}")
+    header += (f"{key}={value}" for key, value in module.header.items())
     names = UniqueNames()
     parts = [
         "ENTRY " * (c is module.entry) + print_computation(c, names) for c in module.computations()

@@ -13,8 +13,15 @@ from typing import NamedTuple
 
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.ops.collective import Send, Start
 from xlapy.hlo.ops.transfer import Transfer
 from xlapy.hlo.shape import Shape, leaf_range, leaves
+
+STEPS = ops.Fusion, Transfer, ops.Sort, ops.While, ops.Conditional, ops.AfterAll
+
+
+def runs_on_host(op: ops.Op) -> bool:
+    return isinstance(op, ops.Communication | ops.Callback)
 
 
 class Value(NamedTuple):
@@ -37,7 +44,7 @@ class Dataflow:
         self.steps: list[Instruction] = []  # The instructions that do work, in post order.
         for x in computation.post_order([*computation.parameters, computation.root]):
             self.values[x] = self._values(x)
-            if isinstance(x.op, ops.Fusion | Transfer | ops.Sort | ops.While | ops.Conditional):
+            if isinstance(x.op, STEPS) or runs_on_host(x.op):
                 self.steps.append(x)
 
     def _values(self, x: Instruction) -> list[Value]:
@@ -48,6 +55,10 @@ class Dataflow:
                 part = leaf_range(x.operands[0].shape, (index,))
                 return self.values[x.operands[0]][part.start : part.stop]
         own = [Value(x, leaf, shape) for leaf, shape in enumerate(leaves(x.shape))]
+        if isinstance(x.op, Start):  # What is under way is in a buffer of the runtime's.
+            return [value._replace(shape=value.shape.with_dims([0])) for value in own]
+        if isinstance(x.op, Send):
+            return [self.operands(x)[0], *own[1:]]
         if isinstance(x.op, ops.While):
             body = Dataflow(x.op.body)
             states = zip(own, self.operands(x), body.inputs, body.outputs, strict=True)

@@ -9,14 +9,17 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from xlapy.device import H100, DeviceDescription
 from xlapy.errors import ArgumentError, DeviceError
-from xlapy.program import SET_BRANCH, SET_LOOP_CONDITION, Kernel, Program
+from xlapy.program import SET_BRANCH, SET_LOOP_CONDITION, Kernel, Program, on_host
 from xlapy.runtime.array import Block, HostBlock
 from xlapy.runtime.executable import Runner
+
+if TYPE_CHECKING:
+    from xlapy.runtime.ranks.lanes import Port
 
 
 class Backend:
@@ -46,6 +49,20 @@ class Backend:
         return binaries
 
     def initialize(self, program: Program, code: Any) -> Runner:
+        if program.team is None and not any(on_host(program.thunk)):
+            return self.load(program, code)
+        from xlapy.runtime.hosted import HostedRunner
+
+        return HostedRunner(program, partial(self.load, code=code), self.port())
+
+    def port(self) -> Port:
+        """How the host reaches the backend's memory, and the other ranks'."""
+        from xlapy.runtime.ranks.lanes import Port
+
+        return Port()
+
+    def load(self, program: Program, code: Any) -> Runner:
+        """What runs the program's segments."""
         from xlapy.runtime.simulator.launch import SimulatorRunner
 
         return SimulatorRunner(program)
@@ -80,15 +97,20 @@ class Cuda(Backend):
         return CudaBlock
 
     def prepare(self, program: Program) -> list[Kernel]:
-        steering = [SET_LOOP_CONDITION, SET_BRANCH] * program.thunk.has_control_flow
-        return [*program.thunk.prepare(), *steering]
+        steers = any(segment.has_control_flow for segment in program.segments)
+        return [*program.thunk.prepare(), *[SET_LOOP_CONDITION, SET_BRANCH] * steers]
 
     def build(self, kernel: Kernel, target: str) -> bytes:
         from xlapy.codegen.cuda.build import build
 
         return build(kernel, target)
 
-    def initialize(self, program: Program, code: Any) -> Runner:
+    def port(self) -> Port:
+        from xlapy.runtime.cuda.port import CudaPort
+
+        return CudaPort()
+
+    def load(self, program: Program, code: Any) -> Runner:
         from xlapy.runtime.cuda.graph import CudaRunner
 
         return CudaRunner(program, code)
@@ -130,7 +152,7 @@ class Cpu(Backend):
 
         return link(program, binaries, self.target())
 
-    def initialize(self, program: Program, code: Any) -> Runner:
+    def load(self, program: Program, code: Any) -> Runner:
         from xlapy.runtime.cpu.runner import CpuRunner
 
         return CpuRunner(program, code)

@@ -14,14 +14,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from xlapy.errors import ArgumentError
 from xlapy.hlo.element_type import BY_NUMPY
 from xlapy.hlo.shape import AnyShape, Shape, TupleShape, leaves, unflatten
-from xlapy.program import FIRST_ARGUMENT, Kernel, Program
+from xlapy.program import FIRST_ARGUMENT, Kernel, Program, Slice
 from xlapy.runtime.array import Array, Block, Form, HostBlock, LentBlock, as_numpy, form_of
 from xlapy.runtime.foreign import borrow
 
@@ -35,11 +35,22 @@ POOLED_BLOCKS = 3  # For each result: one in use, one being made, and one to spa
 class Runner:
     """What a backend makes of a program when it initialises it."""
 
-    memory: ClassVar[type[Block]]
-    pinned_memory: ClassVar[type[Block] | None] = None  # Only a GPU has a second kind.
+    memory: type[Block]
+    pinned_memory: type[Block] | None = None  # Only a GPU has a second kind.
 
     def execute(self, blocks: list[Block]) -> None:
         """Runs, or queues, the program on the allocations from `FIRST_ARGUMENT` on."""
+        self.bind(blocks)
+        self.run(0)
+
+    def bind(self, blocks: list[Block]) -> None:
+        """Takes the allocations for the segments that run next."""
+        raise NotImplementedError
+
+    def run(self, segment: int) -> None:
+        raise NotImplementedError
+
+    def address(self, buffer: Slice) -> int:
         raise NotImplementedError
 
 
@@ -52,7 +63,7 @@ class Executable:
         optimise: Callable[[], tuple[Module, list[Decision]]],
     ) -> None:
         self.backend, self.program = backend, program
-        self._optimise, self._execute, self._lock = optimise, runner.execute, threading.Lock()
+        self._optimise, self._execute, self._lock = optimise, runner.execute, threading.RLock()
         signature = program.signature
         parameters, results = leaves(TupleShape(signature.parameters)), leaves(signature.result)
         self._forms = [form_of(shape, runner.memory) for shape in parameters]
@@ -106,10 +117,10 @@ class Executable:
         with self._lock:
             for form, _, pool in self._fresh:
                 blocks.append(pool.pop() if pool else form.memory(form.size))
+            for place in self._donated:  # A callback may raise when they are half overwritten.
+                if type(x := arguments[place]) is Array:
+                    x._live = x._pool = None
             self._execute(blocks)
-        for place in self._donated:
-            if type(x := arguments[place]) is Array:
-                x._live = x._pool = None
         if self._nesting is None:
             form, place, pool = self._results[0]
             return Array(form, blocks[place], pool)

@@ -2,11 +2,13 @@
 
 from xlapy.hlo import interpreter
 from xlapy.hlo.graph import Module
+from xlapy.hlo.ops.collective import PEERS
 from xlapy.hlo.packing import pack, unpack
 from xlapy.hlo.shape import TupleShape, flatten, leaves, unflatten
 from xlapy.program import FIRST_ARGUMENT, Program
 from xlapy.runtime.array import Block, HostBlock
 from xlapy.runtime.executable import Runner
+from xlapy.runtime.ranks.job import job
 
 
 class InterpreterRunner(Runner):
@@ -14,8 +16,18 @@ class InterpreterRunner(Runner):
 
     def __init__(self, program: Program, module: Module) -> None:
         self.program, self.entry = program, module.entry
+        if program.team:
+            with job(program.team).together(program.team, "compiles"):
+                pass
 
     def execute(self, blocks: list[Block]) -> None:
+        if (team := self.program.team) is None:
+            return self._evaluate(blocks)
+        with (peers := job()).together(team, "calls"):
+            PEERS.set(peers)
+            return self._evaluate(blocks)
+
+    def _evaluate(self, blocks: list[Block]) -> None:
         parameters = TupleShape(tuple(x.shape for x in self.entry.parameters))
         arrays = (
             unpack(block.read(-1), shape)

@@ -1,8 +1,9 @@
 """Records a program's thunks as one native function, so that a call crosses from Python once.
 
-    void run(i64* allocations)
+    void run_0(i64* allocations)
 
 Loops and branches are those of the machine. A kernel that is long enough goes to the thread pool.
+A program with collectives or callbacks has such a function for each segment between them.
 
 XLA counterpart: the CPU runtime's ThunkExecutor.
 """
@@ -23,6 +24,7 @@ from xlapy.program import (
     Kernel,
     KernelThunk,
     Program,
+    SequentialThunk,
     Slice,
     WhileThunk,
 )
@@ -48,8 +50,8 @@ def chunks(kernel: Kernel) -> int:
 def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> list[bytes]:
     """The object code of the kernels and of their driver."""
     driver = _Driver()
-    program.thunk.initialize(driver)
-    driver.builder.ret_void()
+    for number, segment in enumerate(program.segments):
+        driver.record(f"run_{number}", segment)
     return [
         *binaries.values(),
         target_machine(target, 0).emit_object(llvm.parse_assembly(str(driver.module))),
@@ -59,10 +61,14 @@ def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> lis
 class _Driver:
     def __init__(self) -> None:
         self.module = ir.Module("driver")
-        run = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "run")
-        self.builder, (self.allocations,) = ir.IRBuilder(run.append_basic_block()), run.args
         self.parallel = ir.Function(self.module, PARALLEL, "xlapy_parallel")
+
+    def record(self, name: str, segment: SequentialThunk) -> None:
+        run = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), name)
+        self.builder, (self.allocations,) = ir.IRBuilder(run.append_basic_block()), run.args
         self.arguments = self.builder.alloca(I64, MAX_ARGUMENTS)
+        segment.initialize(self)
+        self.builder.ret_void()
 
     def address(self, buffer: Slice) -> Any:
         start = self.builder.load(self.builder.gep(self.allocations, [I64(buffer.allocation)]))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from xlapy.frontend import graphs
-from xlapy.frontend.autodiff import linear
+from xlapy.frontend.autodiff import collectives, linear
 from xlapy.frontend.autodiff.derivatives import DERIVATIVES
 from xlapy.frontend.graphs import zeros
 from xlapy.hlo import builder, ops
@@ -55,6 +55,8 @@ def pull_back(y: Instruction, cotangents: Cotangents) -> Cotangents | None:
             return [make(scatter, zeros(g, x.array), _clamped(y.op, x, rest[0]), g)]
         case ops.Scatter():
             return _scatter(y, y.op, g)
+        case ops.Collective():
+            return collectives.pull_back(y, y.op, g)
         case ops.TopK():
             last, batch = x.array.rank - 1, tuple(range(x.array.rank - 1))
             add = builder.combiner("add", g.array.dtype)

@@ -19,9 +19,11 @@ from functools import partial
 from xlapy.frontend import graphs
 from xlapy.frontend.autodiff.rules import Cotangents, accumulate, equivalent, pull_back
 from xlapy.frontend.context import refusal
+from xlapy.frontend.effects import refuse_effects, silenced
 from xlapy.frontend.graphs import Arrays
 from xlapy.hlo import builder, ops
 from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.ops.collective import Send
 from xlapy.hlo.shape import Shape
 
 Pullback = Callable[[Cotangents], Cotangents]  # From those of the results to those of the operands.
@@ -89,6 +91,8 @@ def _step(
 ) -> tuple[Arrays, Pullback]:
     if isinstance(x.op, ops.While):
         return _loop(x, x.op, operands, active)
+    if isinstance(x.op, Send):
+        raise refusal(f"grad cannot follow the send in {x.where}.", "Use a collective-permute.")
     results = graphs.emit(target, x, operands)
     if isinstance(x.op, ops.OptimizationBarrier | ops.AddDependency):
         return results, lambda cotangents: cotangents
@@ -131,9 +135,13 @@ def _conditional(
 
     shares = graphs.by_branch(x, list(range(len(operands))))
     branches = [
-        (partial(backward, c, own), [operands[n] for n in own] + seeds) for c, own in shares
+        (partial(backward, silenced(c), own), [operands[n] for n in own] + seeds)
+        for c, own in shares
     ]
-    return _placed(graphs.switch(operands[0], branches), active)
+    results = graphs.switch(operands[0], branches)
+    for branch in results[0].operands[0].op.computations if results else ():
+        refuse_effects(branch, "a branch whose gradient needs its result")
+    return _placed(results, active)
 
 
 def _placed(values: Sequence[Instruction], flags: Sequence[bool]) -> Cotangents:
@@ -177,6 +185,7 @@ class CountedLoop:
         self.step, self.count, self.active = step, count, active
         shapes = [x.shape for x in (*step.parameters, *_chosen(step.parameters, active))]
         self.back = builder.build("step_back", shapes, self._step_back)
+        refuse_effects(self.back, "a loop whose gradient needs its result")
         read = set(self.back.post_order())
         self.is_read = [x in read for x in self.back.parameters[: len(active)]]
         self.strides = list(map(_stride, step.parameters, step.root.operands))
@@ -184,7 +193,7 @@ class CountedLoop:
 
     def _step_back(self, *values: Instruction) -> Arrays:
         state, cotangents = values[: len(self.active)], values[len(self.active) :]
-        _, pullback = linearize(state[0].parent, self.step, state, self.active)
+        _, pullback = linearize(state[0].parent, silenced(self.step), state, self.active)
         return _chosen(dense(pullback(_placed(cotangents, self.active)), state), self.active)
 
     def forward(self, start: Arrays) -> tuple[Arrays, Pullback]:

@@ -48,6 +48,11 @@ class Op:
     def opcode(self) -> str:
         return self._opcode
 
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run, once and in its turn, even if nothing reads its result."""
+        return False
+
     def infer(self, *operands: Any, **_: Any) -> AnyShape:
         """The result's shape, from one shape an operand. Raises `ShapeError` if they do not fit."""
         raise NotImplementedError

@@ -222,11 +222,11 @@ class CustomCall(Structural, opcode="custom-call"):
     config: str = attribute("backend_config", VERBATIM, "")
     called: tuple[Computation, ...] = attribute("called_computations", COMPUTATIONS, ())
     api_version: str = attribute("api_version", VERBATIM, "")
+    has_side_effect: bool = attribute("custom_call_has_side_effect", BOOLEAN, False)
 
     hints = (
         "operand_layout_constraints",
         "output_to_operand_aliasing",
-        "custom_call_has_side_effect",
         "schedule",
     )
 

@@ -13,6 +13,7 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import compare, make, select
 from xlapy.hlo.element_type import S32
 from xlapy.hlo.graph import Instruction, Module
+from xlapy.hlo.ops.callback import JAX_TARGETS, TARGET
 from xlapy.hlo.ops.transfer import TO_DEVICE, TO_HOST, Transfer
 from xlapy.hlo.shape import Shape, leaves
 from xlapy.passes.expanders import linear_algebra
@@ -29,7 +30,9 @@ def _setting(config: str, name: str) -> str:
 
 
 def _unchanged(x: Instruction, config: str) -> Instruction:
-    """Sharding means nothing on one device."""
+    """Outside of `shard_map` every rank holds whole arrays, so sharding means nothing."""
+    if x.op.target.startswith("SPMD") and x.shape != x.operands[0].shape:  # type: ignore[attr-defined]
+        raise ShapeError("this is GSPMD's shard_map, so export with jax_use_shardy_partitioner")
     return x.operands[0] if x.shape == x.operands[0].shape else make(ops.Tuple(), *x.operands)
 
 
@@ -142,8 +145,10 @@ def refuse_unsupported(module: Module) -> None:
     for x in module.instructions():
         if isinstance(x.op, ops.Unsupported):
             found.append(f"{x.op.name} in {x.where}")
-        elif isinstance(x.op, ops.CustomCall) and _expansion(x.op) is None:
+        elif type(x.op) is ops.CustomCall and _expansion(x.op) is None:
             advice = ", so use the module from before optimization" * x.op.target.startswith("__")
+            if JAX_TARGETS.fullmatch(x.op.target) or x.op.target == TARGET:
+                advice = ", whose function no text holds, so use from_jax, jit or with_callbacks"
             found.append(f"custom-call target {x.op.target!r} in {x.where}{advice}")
     if found:
         raise UnsupportedError(f"unsupported: {'; '.join(found)}")

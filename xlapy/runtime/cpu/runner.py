@@ -1,4 +1,4 @@
-"""Loads a program's object code, and calls its driver."""
+"""Loads a program's object code, and calls its drivers."""
 
 from __future__ import annotations
 
@@ -22,14 +22,18 @@ class CpuRunner(Runner):
     memory = HostBlock
 
     def __init__(self, program: Program, objects: list[bytes]) -> None:
-        self.pool, self.thunk = pool(), program.thunk
+        self.pool, self.segments = pool(), program.segments
         self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host()))
         for code in objects:
             self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self.engine.finalize_object()
-        self.driver = self.engine.get_function_address("run")
-        self.run_alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.driver)
-        self.is_parallel = any(chunks(kernel) > 1 for kernel in program.thunk.prepare())
+        # For each segment: its driver, and a way to call that directly if it needs no other thread.
+        self.drivers = []
+        for number, segment in enumerate(self.segments):
+            driver = self.engine.get_function_address(f"run_{number}")
+            is_parallel = any(chunks(kernel) > 1 for kernel in segment.prepare())
+            alone = None if is_parallel else ctypes.CFUNCTYPE(None, ctypes.c_void_p)(driver)
+            self.drivers.append((driver, alone))
         self.owned = (
             HostBlock.holding(np.frombuffer(program.constants, np.uint8)),
             HostBlock(program.temporary_bytes),
@@ -39,19 +43,22 @@ class CpuRunner(Runner):
         )
         self.table_address = ctypes.addressof(self.table)
 
-    def execute(self, blocks: list[Block]) -> None:
+    def bind(self, blocks: list[Block]) -> None:
         self.table[FIRST_ARGUMENT:] = [block.address for block in blocks]
+
+    def run(self, segment: int) -> None:
         if _timing:
-            return self.thunk.execute(self)
-        if not self.is_parallel:
-            return self.run_alone(self.table_address)  # type: ignore[no-any-return]
+            return self.segments[segment].execute(self)
+        driver, run_alone = self.drivers[segment]
+        if run_alone:
+            return run_alone(self.table_address)  # type: ignore[no-any-return]
         if self.pool.sleepers:
             self.pool.wake()
-        return self.pool.run(self.driver, self.table_address)  # type: ignore[no-any-return]
+        return self.pool.run(driver, self.table_address)  # type: ignore[no-any-return]
 
     def launch(self, thunk: KernelThunk) -> None:
         """Runs one kernel by itself, for a trace."""
-        kernel, words = thunk.kernel, [*map(self._address, thunk.buffers), *thunk.scalars]
+        kernel, words = thunk.kernel, [*map(self.address, thunk.buffers), *thunk.scalars]
         entry = self.engine.get_function_address(symbol_of(kernel))
         arguments = (ctypes.c_uint64 * len(words))(*words)
         self.pool.wake()
@@ -59,7 +66,7 @@ class CpuRunner(Runner):
             self.pool.share_out(entry, arguments, kernel.blocks, chunks(kernel))
 
     def read_scalar(self, buffer: Slice) -> int:
-        return int.from_bytes(ctypes.string_at(self._address(buffer), buffer.size), "little")
+        return int.from_bytes(ctypes.string_at(self.address(buffer), buffer.size), "little")
 
-    def _address(self, buffer: Slice) -> int:
+    def address(self, buffer: Slice) -> int:
         return int(self.table[buffer.allocation]) + buffer.offset

@@ -1,7 +1,8 @@
 """Records a program's thunks as one CUDA graph, which a call launches with one driver call.
 
 Kernels that share no bytes are parallel branches of the graph. Loops and conditionals are
-conditional nodes, so the host never waits for a predicate.
+conditional nodes, so the host never waits for a predicate. A program with collectives or callbacks
+has a graph for each segment between them.
 
 Temporaries and constants never move. Arguments and results may, and then only the nodes that use
 them are updated.
@@ -14,7 +15,6 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class CudaRunner(Runner):
     pinned_memory = PinnedBlock
 
     def __init__(self, program: Program, cubins: Mapping[Kernel, bytes]) -> None:
-        self.gpu, self.thunk = gpu().activate(), program.thunk
+        self.gpu, self.segments = gpu().activate(), program.segments
         self.context, self.stream = self.gpu.context, self.gpu.stream
         self.owned = (
             CudaBlock.holding(np.frombuffer(program.constants, np.uint8)),
@@ -71,12 +71,14 @@ class CudaRunner(Runner):
         # For each allocation that can move, the kernel arguments that point into it.
         self.uses: dict[int, list[tuple[Node, int]]] = defaultdict(list)
         self.addresses: list[int] = []
-        self._begin(check(cu.cuGraphCreate(0)), [])
-        self.cleanups.append((cu.cuGraphDestroy, self.graph))
-        program.thunk.initialize(self)
-        self.executable = check(cu.cuGraphInstantiate(self.graph, 0))
-        self.cleanups.append((cu.cuGraphExecDestroy, self.executable))
-        check(cu.cuGraphUpload(self.executable, self.stream))
+        self.executables: list[Any] = []
+        for segment in self.segments:
+            self._begin(check(cu.cuGraphCreate(0)), [])
+            self.cleanups.append((cu.cuGraphDestroy, self.graph))
+            segment.initialize(self)
+            self.executables.append(check(cu.cuGraphInstantiate(self.graph, 0)))
+            self.cleanups.append((cu.cuGraphExecDestroy, self.executables[-1]))
+            check(cu.cuGraphUpload(self.executables[-1], self.stream))
 
     def _load(self, cubin: bytes) -> Any:
         module = check(cu.cuModuleLoadData(cubin))
@@ -101,16 +103,16 @@ class CudaRunner(Runner):
             self._add_kernel(thunk.kernel, after or self.after, thunk.buffers, *thunk.scalars)
         )
 
-    def _address(self, movable: list[int], buffer: Slice) -> int:
+    def address(self, buffer: Slice) -> int:
         if (
             self.pinned_block
             and buffer.allocation == TEMPORARIES
             and buffer.offset >= self.device_bytes
         ):
             return self.pinned_block.address + buffer.offset - self.device_bytes
-        return [*(block.address for block in self.owned), *movable][
-            buffer.allocation
-        ] + buffer.offset
+        if buffer.allocation < FIRST_ARGUMENT:
+            return self.owned[buffer.allocation].address + buffer.offset
+        return self.addresses[buffer.allocation - FIRST_ARGUMENT] + buffer.offset
 
     def _steer(self, kernel: Kernel, value: Slice, handle: Any) -> None:
         self._begin(self.graph, [self._add_kernel(kernel, self._ends(), (value,), int(handle))])
@@ -119,11 +121,12 @@ class CudaRunner(Runner):
         self, kernel: Kernel, after: list[Any], buffers: tuple[Slice, ...], *scalars: int
     ) -> Any:
         node = Node(kernel, self.functions[kernel], len(buffers), scalars)
+        node.segment = len(self.executables)
         for position, buffer in enumerate(buffers):
             if buffer.allocation >= FIRST_ARGUMENT:
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
             else:
-                node.point(position, self._address([], buffer))
+                node.point(position, self.address(buffer))
         is_early = kernel.starts_early and len(after) == 1 and after is not self.after
         before = [] if is_early else after
         node.handle = check(
@@ -179,15 +182,17 @@ class CudaRunner(Runner):
             yield number
         self._begin(outer, [node])
 
-    def execute(self, blocks: list[Block]) -> None:
+    def bind(self, blocks: list[Block]) -> None:
         _set_context(self.context)
         addresses = [block.address for block in blocks]
-        if _timing:
-            self.thunk.execute(Profiler(self.functions, partial(self._address, addresses)))
-            return
         if addresses != self.addresses:
             self._move(addresses)
-        outcome = _launch(self.executable, self.stream)
+
+    def run(self, segment: int) -> None:
+        if _timing:
+            self.segments[segment].execute(Profiler(self.functions, self.address))
+            return
+        outcome = _launch(self.executables[segment], self.stream)
         if outcome[0]:
             check(outcome)
 
@@ -201,7 +206,7 @@ class CudaRunner(Runner):
                     node.point(position, address)
                     stale.add(node)
         for node in stale:
-            outcome = _update(self.executable, node.handle, node.parameters)
+            outcome = _update(self.executables[node.segment], node.handle, node.parameters)
             if outcome[0]:
                 check(outcome)
         self.addresses = addresses

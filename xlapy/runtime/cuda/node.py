@@ -24,6 +24,7 @@ class Node:
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = kernel.blocks, 1, 1
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = kernel.threads, 1, 1
         self.handle: Any = None
+        self.segment = 0  # Whose graph it is in.
 
     def point(self, position: int, address: int) -> None:
         self.arguments[position] = address
