@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from xlapy.codegen.device_loop import emit_device_loop
+from xlapy.codegen.host_thunks import host_thunks
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.side_by_side import side_by_side
@@ -45,10 +46,13 @@ from xlapy.passes.loop_state import position
 from xlapy.passes.loops.residence import stacked_positions
 from xlapy.passes.sort_plan import plan_radix_sort
 from xlapy.program import (
+    ALIGNMENT,
     CONSTANTS,
     FIRST_ARGUMENT,
+    RANK,
     TEMPORARIES,
     ConditionalThunk,
+    HostThunk,
     Kernel,
     KernelThunk,
     Program,
@@ -83,7 +87,8 @@ def emit_program(
     arguments, results, slices = allocate_arrays(module)
     for buffer, value in zip(results, Dataflow(module.entry).outputs, strict=True):
         buffer.is_pinned = value.is_pinned and buffer not in arguments
-    shared, blob = Shared(planner.device), bytearray()
+    shared, blob = Shared(planner.device), bytearray(ALIGNMENT * bool(module.ranks))
+    slices[shared.rank] = RANK
     steps = assign_buffers(module.entry, arguments, results, shared)
     if planner.device.is_gpu and "horizontal_fusion" not in planner.options.disable:
         steps = fuse_horizontally(steps, partial(_price, planner), planner.device)
@@ -156,16 +161,21 @@ class _ThunkEmitter:
         thunks = []
         for step in steps:
             if not isinstance(step, Launch | Copy | SideBySide):
-                self.untouched.clear()
+                self.untouched.clear()  # A later turn comes after all that a loop writes.
             for thunk in self.thunks(step):
                 thunks.append(thunk)
-                self.untouched -= {s.allocation for own in thunk.launches() for s in own.outputs}
+                if isinstance(thunk, KernelThunk):
+                    self.untouched -= {buffer.allocation for buffer in thunk.outputs}
+                else:
+                    self.untouched.clear()
         return SequentialThunk(tuple(thunks))
 
     def places(self, buffers: list[Buffer]) -> list[Slice]:
         return [self.slices[buffer.home] for buffer in buffers]
 
-    def thunks(self, step: Step) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk]:
+    def thunks(
+        self, step: Step
+    ) -> Iterator[KernelThunk | WhileThunk | ConditionalThunk | HostThunk]:
         match step:
             case Loop(condition, predicate, body, trip_count):
                 yield WhileThunk(
@@ -194,6 +204,8 @@ class _ThunkEmitter:
                 yield KernelThunk(
                     self.edited(kernel), read, tuple(written), tuple(fresh), (), phases
                 )
+            case Launch(x, inputs, outputs) if not isinstance(x.op, ops.Sort):
+                yield from host_thunks(x, self.places(inputs), self.places(outputs))
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
 
