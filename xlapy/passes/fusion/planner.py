@@ -156,6 +156,7 @@ class Planner:
         later = {x: indices for x, indices in accesses.loads.items() if x not in early}
         rest = count_work(replace(accesses, loads=later), self.device)
         traffic = "memory_bytes", "l2_bytes", "cache_lines"
+        work = replace(work, round_trips=work.round_trips - 0.5)  # What is left comes from L2.
         return replace(work, **{n: (getattr(work, n) + getattr(rest, n)) / 2 for n in traffic})
 
     def candidates(self, region: Region, *, every: bool) -> Iterator[Plan]:
