@@ -187,7 +187,9 @@ class Computation:
         new.inherit(old.origin)
         for user in old.users:
             if user is not new:
-                self.set_operands(user, (new if x is old else x for x in user.operands))
+                user.operands = tuple([new if x is old else x for x in user.operands])
+                self.graph.remove_edge(old, user)
+                self.graph.add_edge(new, user)
         if self.root is old:
             self.root = new
         self.remove_if_unused(old)
@@ -212,12 +214,14 @@ class Computation:
         stack: list[tuple[Instruction | None, Iterator[Instruction]]]
         stack = [(None, iter([self.root] if roots is None else roots))]
         while stack:
-            operand = next((x for x in stack[-1][1] if x not in seen and x not in skip), None)
-            if operand is not None:
-                seen.add(operand)
-                stack.append((operand, iter(operand.operands)))
-            elif (finished := stack.pop()[0]) is not None:
-                order.append(finished)
+            for operand in stack[-1][1]:
+                if operand not in seen and operand not in skip:
+                    seen.add(operand)
+                    stack.append((operand, iter(operand.operands)))
+                    break
+            else:
+                if (finished := stack.pop()[0]) is not None:
+                    order.append(finished)
         return order
 
     def instructions(self) -> list[Instruction]:

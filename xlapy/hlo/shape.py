@@ -15,6 +15,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from xlapy.hlo.element_type import ElementType
@@ -61,6 +63,11 @@ class Shape:
 class TupleShape:
     elements: tuple[AnyShape, ...]
 
+    @cached_property
+    def starts(self) -> list[int]:
+        """How many leaves come before each element."""
+        return list(accumulate((len(leaves(element)) for element in self.elements), initial=0))
+
     def __repr__(self) -> str:
         return f"({', '.join(map(repr, self.elements))})"
 
@@ -98,7 +105,7 @@ def leaf_range(shape: AnyShape, path: Dims) -> range:
     start = 0
     for index in path:
         assert isinstance(shape, TupleShape)
-        start += sum(len(leaves(element)) for element in shape.elements[:index])
+        start += shape.starts[index]
         shape = shape.elements[index]
     return range(start, start + len(leaves(shape)))
 

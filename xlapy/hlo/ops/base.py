@@ -14,6 +14,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy.typing as npt
@@ -71,24 +72,23 @@ class Op:
     @property
     def computations(self) -> list[Computation]:
         called: list[Computation] = []
-
-        def note(computation: Computation) -> Computation:
-            called.append(computation)
-            return computation
-
-        self.map_computations(note)
+        for name, codec in _calling_fields(type(self)):
+            called += [getattr(self, name)] if codec is COMPUTATION else getattr(self, name)
         return called
 
     def map_computations(self, function: Callable[[Computation], Computation]) -> Self:
         """This op, calling `function(c)` in place of each computation `c`."""
         changes: dict[str, Any] = {}
-        for name, field in self.__dataclass_fields__.items():
-            codec = field.metadata.get("codec")
-            if codec is COMPUTATION:
-                changes[name] = function(getattr(self, name))
-            elif codec is COMPUTATIONS:
-                changes[name] = tuple(map(function, getattr(self, name)))
+        for name, codec in _calling_fields(type(self)):
+            old = getattr(self, name)
+            changes[name] = function(old) if codec is COMPUTATION else tuple(map(function, old))
         return dataclasses.replace(self, **changes) if changes else self
+
+
+@cache
+def _calling_fields(kind: Any) -> list[tuple[str, Codec]]:
+    codecs = ((field.name, field.metadata.get("codec")) for field in dataclasses.fields(kind))
+    return [(name, codec) for name, codec in codecs if codec in (COMPUTATION, COMPUTATIONS)]
 
 
 def attribute(key: str, codec: Codec, default: Any = MISSING) -> Any:
@@ -119,9 +119,10 @@ def require_signature(
     computation: Computation, parameters: Iterable[AnyShape], result: AnyShape | None = None
 ) -> None:
     taken, given = [p.shape for p in computation.parameters], list(parameters)
-    require(taken == given, f"{computation.name} takes {taken} but is given {given}")
-    returned = computation.root.shape
-    require(result in (None, returned), f"{computation.name} must return {result}, not {returned}")
+    if taken != given:  # Not `require`, since printing a large tuple takes long.
+        raise ShapeError(f"{computation.name} takes {taken} but is given {given}")
+    if result not in (None, returned := computation.root.shape):
+        raise ShapeError(f"{computation.name} must return {result}, not {returned}")
 
 
 def others(axes: Iterable[int], rank: int) -> list[int]:
