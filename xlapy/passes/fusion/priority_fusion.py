@@ -8,7 +8,8 @@ Every fusible instruction starts as a kernel of its own. There are two kinds of 
   consumers, or two siblings that read the same array. These wait until no copy pays.
 
 A step's priority is the predicted time before it, less the time after. A step changes only its
-neighbours' priorities, and estimates of unchanged pairs are kept.
+neighbours' priorities, and estimates of unchanged pairs are kept. Where it has very many
+neighbours it changes each but little, so they keep their old priorities until their turn comes.
 
     exp = exponential(x)                 fusion = fusion(x), calls={exponential, negate}
     out = negate(exp)             ->
@@ -20,24 +21,23 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
-
-import networkx as nx
 
 from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import updated_operands
+from xlapy.passes.fusion.kernel_graph import KernelGraph, Node, inputs_of, outputs_of
 from xlapy.passes.fusion.nests.proposals import propose_nests
 from xlapy.passes.fusion.planner import Estimate, Planner
 from xlapy.passes.fusion.reads import is_free, is_fusible
 from xlapy.passes.fusion.region import NoPlanError, Region
 
 MAX_SIBLINGS = 8  # How many other readers of an array a kernel is tried with.
-
-Node = Region | Instruction  # A kernel, or an instruction that can be in none.
+CROWD = 12  # With more producers or consumers than this, a kernel is not repriced at each step.
+NEAR_GUESS = 0.9  # A step that is this close to its old priority keeps its turn.
 
 
 @dataclass(frozen=True)
@@ -97,27 +97,27 @@ class PriorityFusion:
         self.planner, self.fuel = planner, fuel
         self.decisions: list[Decision] = []
         self.history: list[Step] = []  # The steps that were taken.
-        # Edges run from the kernel that writes an array to the kernels that read it.
-        self.kernels: nx.DiGraph[Node] = nx.DiGraph()
-        self.writer: dict[Instruction, Node] = {}
+        self.kernels = KernelGraph(computation.root)
         self.estimates: dict[Region, Estimate] = {}
         self.merged: dict[tuple[Region, Region, tuple[Instruction, ...]], Region | str] = {}
         self.heap: list[tuple[int, float, int, Region]] = []
         self.entries: dict[tuple[int, Region], int] = {}  # The live heap entry of each.
+        self.rough: set[tuple[int, Region]] = set()  # The entries of kernels in a crowd.
+        self.postponed: dict[Region, None] = {}  # Their crowds of consumers are still merging.
         self.serial = itertools.count()
         self.root = computation.root
         self._start(computation)
         worklist = (planner.options.worklist or default_worklist)(computation)
-        for node in dict.fromkeys(self.writer.get(x) for x in worklist):
+        for node in dict.fromkeys(self.kernels.writer.get(x) for x in worklist):
             if isinstance(node, Region):
                 self._enqueue(node)
 
     def _start(self, computation: Computation) -> None:
         """Makes a kernel of each instruction that something reads from memory, or of its nest."""
-        needed, nodes = {computation.root}, list[Node]()
+        needed, written, nodes = {computation.root}, set[Instruction](), list[Node]()
         nests = propose_nests(computation, self.planner) if self.fuel != 0 else {}
         for x in reversed(computation.post_order()):
-            if x not in needed or x in self.writer:
+            if x not in needed or x in written:
                 continue
             node: Node = x
             # A reshape of an array in memory is the same bytes, so it needs no kernel.
@@ -129,23 +129,22 @@ class PriorityFusion:
                     self.estimates[node] = self.planner.plan(node)
                 except NoPlanError as error:
                     raise UnsupportedError(f"cannot compile {x.where}: {error}") from None
-            self.writer |= dict.fromkeys(_outputs(node), node)
-            needed.update(_inputs(node))
+            written.update(outputs_of(node))
+            needed.update(inputs_of(node))
             nodes.append(node)
-        for node in reversed(nodes):
-            self._connect(node)
-
-    def _connect(self, node: Node) -> None:
-        self.kernels.add_node(node)
-        self.kernels.add_edges_from((self.writer[x], node) for x in _inputs(node))
+        self.kernels.add(nodes[::-1])
 
     def run(self) -> list[tuple[Region, Estimate]]:
-        while self.heap and self.fuel != 0:
+        while (self.heap or self.postponed) and self.fuel != 0:
+            if not self.heap:
+                self._enqueue(self.postponed.popitem()[0], lazily=True)
             tier, negated_gain, serial, region = heapq.heappop(self.heap)
             if self.entries.get((tier, region)) != serial or region not in self.kernels:
                 continue
+            del self.entries[tier, region]
             step = self._best(tier, region)
-            if step is not None and step.gain < -negated_gain:
+            expected = -negated_gain * (NEAR_GUESS if (tier, region) in self.rough else 1)
+            if step is not None and step.gain < expected:
                 self._push(tier, region, step.gain)  # It was queued on a guess.
             elif step is not None:
                 self._take(step)
@@ -153,10 +152,16 @@ class PriorityFusion:
         self._record_refusals(regions)
         return [(region, self.estimates[region]) for region in regions]
 
-    def _enqueue(self, region: Region) -> None:
-        self.entries.pop((0, region), None)
-        if (step := self._best(0, region)) is not None:
-            self._push(0, region, step.gain)
+    def _enqueue(self, region: Region, *, lazily: bool = False) -> None:
+        if lazily:
+            self.rough.add((0, region))
+            if (0, region) not in self.entries:
+                self._push(0, region, 0)
+        else:
+            self.rough.discard((0, region))
+            self.entries.pop((0, region), None)
+            if (step := self._best(0, region)) is not None:
+                self._push(0, region, step.gain)
         # Pricing the second kind of step waits until it is wanted, as most regions never last.
         self._push(1, region, float("inf"))
 
@@ -222,16 +227,22 @@ class PriorityFusion:
             )
 
     def _multi_output_steps(self, region: Region) -> Iterator[Step]:
-        partners = dict.fromkeys(self.kernels.successors(region), "the consumer need not reread it")
+        consumers = self._some(self.kernels.succ[region], CROWD, region)
+        partners = dict.fromkeys(consumers, "the consumer need not reread it")
         largest = max(x.array.size for x in (*region.inputs, *region.outputs))
         for x in region.inputs:
             if x.array.size > 1 and x.array.size * 16 >= largest:
-                readers = (r for r in self.kernels.successors(self.writer[x]) if x in _inputs(r))
-                for sibling in itertools.islice(readers, MAX_SIBLINGS):
+                for sibling in self._some(self.kernels.readers[x], MAX_SIBLINGS, region):
                     partners.setdefault(sibling, f"both read {x.name}")
         for partner, reason in partners.items():
             if isinstance(partner, Region) and partner is not region:
                 yield self._multi_output_step(region, partner, reason)
+
+    def _some(self, partners: Collection[Node], most: int, region: Region) -> Iterable[Node]:
+        if len(partners) > CROWD:  # One is as good as another, and they keep changing.
+            self.rough.add((1, region))
+            most = 3
+        return itertools.islice(partners, most)
 
     def _multi_output_step(self, region: Region, partner: Region, reason: str) -> Step:
         pair = sorted((region, partner), key=lambda r: r.outputs[0].id)
@@ -240,37 +251,28 @@ class PriorityFusion:
         return self._step("multi-output", region, [partner], [merged], reason)
 
     def _is_read(self, x: Instruction, besides: list[Region]) -> bool:
-        readers = self.kernels.successors(self.writer[x])
-        return x is self.root or any(r not in besides and x in _inputs(r) for r in readers)
+        return x is self.root or any(r not in besides for r in self.kernels.readers[x])
 
     def _makes_cycle(self, step: Step) -> bool:
-        """Whether a third kernel must run after one of two kernels and before the other."""
-        a, b = step.before
-        detours = nx.restricted_view(self.kernels, [], [(a, b), (b, a)])
-        return bool(nx.has_path(detours, a, b) or nx.has_path(detours, b, a))
+        return self.kernels.has_detour(*step.before)
 
     def _take(self, step: Step) -> None:
         self.decisions.append(step.decision)
         self.history.append(step)
         self.fuel = self.fuel and self.fuel - 1
-        sources = [node for old in step.before for node in self.kernels.predecessors(old)]
-        readers = [node for old in step.before for node in self.kernels.successors(old)]
-        self.kernels.remove_nodes_from(step.before)
-        for region in step.after:
-            self.writer |= dict.fromkeys(region.outputs, region)
-        for node in (*step.after, *(r for r in readers if r in self.kernels)):
-            self._connect(node)
-        sources += [node for new in step.after for node in self.kernels.predecessors(new)]
-        while sources:  # A kernel whose last reader now recomputes its value is dead.
-            node = sources.pop()
-            is_unread = node in self.kernels and not self.kernels.succ[node]
-            if is_unread and isinstance(node, Region) and self.root not in node.outputs:
-                sources += self.kernels.predecessors(node)
-                self.kernels.remove_node(node)
-        changed = [n for new in step.after for n in (new, *self.kernels.predecessors(new))]
-        for node in dict.fromkeys(changed):
-            if isinstance(node, Region):
-                self._enqueue(node)
+        self.kernels.replace(step.before, step.after)
+        changed: dict[Region, bool] = {}  # With whether each is one of a crowd of producers.
+        for new in step.after:
+            producers = [x for x in self.kernels.predecessors(new) if isinstance(x, Region)]
+            changed[new] = False
+            changed |= {x: len(producers) > CROWD for x in producers if x not in changed}
+        for region, is_in_crowd in changed.items():
+            is_hub = len(self.kernels.succ[region]) > CROWD
+            if is_hub and step.decision.kind == "multi-output":
+                self.postponed[region] = None
+                self._push(1, region, float("inf"))
+            else:
+                self._enqueue(region, lazily=is_in_crowd or (is_hub and region not in step.after))
 
     def judge(self, a: Region, b: Region) -> Decision:
         """Why two of the final kernels are not one, and what it would cost if they were."""
@@ -293,11 +295,3 @@ class PriorityFusion:
             for decision in map(self._refused, steps):
                 listed.setdefault(str(decision), decision)
             self.decisions += listed.values()
-
-
-def _inputs(node: Node) -> Iterable[Instruction]:
-    return node.inputs if isinstance(node, Region) else node.operands
-
-
-def _outputs(node: Node) -> Iterable[Instruction]:
-    return node.outputs if isinstance(node, Region) else (node,)
