@@ -157,6 +157,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     writes = _nested_writes(planned) if planned else _writes(region, plan, write_sweep, stages)
     evaluated: dict[tuple[Instruction, Index], list[Read]] = {}
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
+    checked: set[Index] = set()
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
     columns: list[Instruction] = []
@@ -166,6 +167,12 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         if x not in region.members:
             loads[x][index] = None
         elif (x, index) not in evaluated:
+            if index in checked and not planned and isinstance(x.op, ops.Pointwise):
+                # Most instructions come this short way.
+                evaluated[x, index] = wanted = reads(x, index).operands
+                pending += wanted
+                _check_size(len(evaluated), ())
+                continue
             swept: Index = ()
             if isinstance(x.op, ops.Scatter):
                 raise NoPlanError("a scatter can only be the root of its kernel")
@@ -199,7 +206,8 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             operands, loaded = reads(x, index, swept)
             evaluated[x, index] = operands + [source for _, source in loaded]
             pending += evaluated[x, index]
-            _check_size(region, len(evaluated), index)
+            _check_size(len(evaluated), index)
+            checked.add(index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
     if isinstance(plan, ProductPlan) and not reached:
@@ -254,7 +262,7 @@ def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
     return x.array.dims == plan.dims and index == plan.positions[0]
 
 
-def _check_size(region: Region, evaluations: int, index: Index) -> None:
+def _check_size(evaluations: int, index: Index) -> None:
     if evaluations > MAX_EVALUATIONS:
         raise NoPlanError(f"the kernel would evaluate more than {MAX_EVALUATIONS} values")
     if any(i.divisions > MAX_DIVISIONS for i in index):

@@ -15,7 +15,8 @@ from functools import lru_cache
 from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import ElementType
-from xlapy.hlo.graph import Instruction
+from xlapy.hlo.fingerprint import fingerprint
+from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.ops.base import others
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
@@ -85,6 +86,7 @@ class Planner:
         self.uses_tensor_cores = device.is_gpu and "tensor_cores" not in options.disable
         self.fuses_nests = not {"nests", "tensor_cores"} & set(options.disable)
         self._outcomes: dict[Hashable, Estimate | str] = {}
+        self._combiners: dict[str, Computation] = {}
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
 
@@ -104,12 +106,15 @@ class Planner:
         """Equal for regions that differ only in their names, as the layers of a model do."""
         place = {x: n for n, x in enumerate((*region.inputs, *region.ordered))}
         for x in region.members.difference(self._kind_of):
-            self._kind_of[x] = self._kinds.setdefault(
-                (x.op, *(y.shape for y in x.operands)), len(self._kinds)
-            )
+            kind = x.op.map_computations(self._first_like), *(y.shape for y in x.operands)
+            self._kind_of[x] = self._kinds.setdefault(kind, len(self._kinds))
         members = [(self._kind_of[x], *map(place.get, x.operands)) for x in region.ordered]
         aliases = [place.get(unreshaped(x)) for x in region.inputs]
         return *members, tuple(aliases), tuple(map(place.get, region.outputs))
+
+    def _first_like(self, combiner: Computation) -> Computation:
+        """A pass makes a new combiner for each reduction that it adds."""
+        return self._combiners.setdefault(fingerprint(Module("", combiner)), combiner)
 
     def ranked(self, region: Region, *, every: bool = False) -> list[Estimate]:
         """The plans that can run a region, cheapest first. The autotuner asks for `every` one."""

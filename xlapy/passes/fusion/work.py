@@ -162,10 +162,11 @@ def unreshaped(x: Instruction) -> Instruction:
 
 def _touched(accesses: Accesses) -> list[tuple[Instruction, list[Index]]]:
     """Each input with the indices at which it is read, and each output likewise."""
-    written = [
-        (x, [w.index for w in accesses.writes if x in w.outputs]) for x in accesses.region.outputs
-    ]
-    return [*accesses.loads.items(), *written]
+    written: dict[Instruction, list[Index]] = {x: [] for x in accesses.region.outputs}
+    for write in accesses.writes:
+        for x in write.outputs:
+            written[x].append(write.index)
+    return [*accesses.loads.items(), *written.items()]
 
 
 def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instruction]:

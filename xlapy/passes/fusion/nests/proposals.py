@@ -35,7 +35,7 @@ def propose_nests(computation: Computation, planner: Planner) -> dict[Instructio
     graph: nx.Graph[Instruction] = nx.Graph()  # Joins what must be recomputed together.
     for x in computation.post_order():
         if is_op(x, "dot") and math.prod(swept_dims(x)) <= WIDEST:
-            graph.add_edges_from((x, y) for y in _spread(x))
+            _spread(x, graph)
     proposals: dict[Instruction, Region] = {}
     for group in nx.connected_components(graph):
         proposals |= _regions(group, planner)
@@ -51,15 +51,15 @@ def _is_elementwise(x: Instruction) -> bool:
     return is_fusible(x) and not isinstance(x.op, (*SWEEPING, ops.Scatter, ops.GetTupleElement))
 
 
-def _spread(product: Instruction) -> set[Instruction]:
-    """A product with the arrays of its size that follow from it."""
-    found, pending = {product}, [product]
+def _spread(product: Instruction, graph: nx.Graph[Instruction]) -> None:
+    """Joins a product with the arrays of its size that follow from it."""
+    graph.add_node(product)
+    pending = [product]
     while pending:
-        for y in pending.pop().users:
-            if y not in found and _is_elementwise(y) and y.array.size == product.array.size:
-                found.add(y)
-                pending.append(y)
-    return found
+        for y in (x := pending.pop()).users:
+            if _is_elementwise(y) and y.array.size == product.array.size:
+                pending += [y] * (y not in graph)
+                graph.add_edge(x, y)
 
 
 def _behind(start: list[Instruction], belongs: Callable[[Instruction], bool]) -> set[Instruction]:
