@@ -11,6 +11,7 @@ import ast
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
+from xlapy.codegen.linker import UNIT
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.source import emit_kernel
@@ -19,6 +20,7 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import integer_type
 from xlapy.hlo.fingerprint import fingerprints
 from xlapy.hlo.graph import Computation, Instruction, Module
+from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.shape import Shape, TupleShape, leaf_range, leaves
 from xlapy.passes.buffer_assignment import (
     Branch,
@@ -69,8 +71,19 @@ def allocate_arrays(module: Module) -> tuple[list[Buffer], list[Buffer], dict[Bu
     )
 
 
+def signature_of(module: Module) -> Signature:
+    parameters = module.entry.parameters
+    shapes, names = tuple(x.shape for x in parameters), tuple(x.name for x in parameters)
+    return Signature(shapes, module.entry.root.shape, names)
+
+
 def emit_program(
-    module: Module, signature: Signature, visible: Signature, planner: Planner
+    module: Module,
+    signature: Signature,
+    visible: Signature,
+    planner: Planner,
+    *,
+    is_callee: bool = False,
 ) -> Program:
     arguments, results, slices = allocate_arrays(module)
     for buffer, value in zip(results, Dataflow(module.entry).outputs, strict=True):
@@ -89,6 +102,8 @@ def emit_program(
         ends.append(ends[-1] + size)
     settled = {slices[b].allocation for b in arguments if b not in results} | {CONSTANTS}
     is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy)
+    if is_callee:  # Its caller's kernels run before it, and write its arguments.
+        settled, is_alone = {CONSTANTS}, False
     overlaps = not is_alone and "overlap" not in planner.options.disable
     thunk = _ThunkEmitter(module, planner, slices, settled if overlaps else None).sequence(steps)
     if unknown := sorted(dict(planner.options.edits).keys() - {k.name for k in thunk.prepare()}):
@@ -148,6 +163,9 @@ class _ThunkEmitter:
             case Launch(Instruction(ops.Fusion(fused, _, plan)) as x, inputs, outputs):
                 thunk = self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
                 yield replace(thunk, instruction=x.name, kernel=self.edited(thunk.kernel))
+            case Launch(Instruction(UnitCall(number=number)), inputs, outputs):
+                read, written = tuple(self.places(inputs)), tuple(self.places(outputs))
+                yield KernelThunk(UNIT, read, written, (), (number,))
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
 

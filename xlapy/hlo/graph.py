@@ -255,6 +255,23 @@ class Computation:
         twin.parameters, twin.root = [copies[x] for x in self.parameters], copies[self.root]
         return twin
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Flat, since pickle would otherwise recurse along the longest chain."""
+        place = {x: number for number, x in enumerate(self.instructions())}
+        rows = [
+            (x.op, [place[y] for y in x.operands], x.shape, x.name, x.origin, x.annotations)
+            for x in place
+        ]
+        return self.name, rows, [place[x] for x in (self.root, *self.parameters)]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        (name, rows, ends), made = state, list[Instruction]()
+        Computation.__init__(self, name)
+        for op, operands, *notes in rows:
+            made.append(x := self.add(op, *map(made.__getitem__, operands)))
+            x.shape, x.name, x.origin, x.annotations = notes
+        self.root, *self.parameters = map(made.__getitem__, ends)
+
     def __repr__(self) -> str:
         return self.name
 

@@ -22,6 +22,7 @@ from xlapy.hlo import ops
 from xlapy.hlo.element_type import PRED
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.ops.transfer import Transfer
+from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.packing import pack
 from xlapy.hlo.shape import Shape
 from xlapy.passes.dataflow import Dataflow, Value
@@ -140,6 +141,9 @@ class _Assigner:
         if isinstance(x.op, ops.While):
             pairs = zip(flow.values[x], flow.operands(x), strict=True)
             return [(new, old) for new, old in pairs if new != old]
+        if isinstance(x.op, UnitCall):
+            olds = map(flow.operands(x).__getitem__, x.op.updated)
+            return [(flow.values[x][n], old) for n, old in zip(x.op.in_place, olds, strict=True)]
         if isinstance(x.op, ops.Fusion) and isinstance(x.op.plan, UpdatePlan):
             update = updater(self.accesses(x).region)
             assert update is not None
@@ -189,6 +193,8 @@ class _Assigner:
             is_safe = (
                 old not in flow.values[x]
                 if isinstance(x.op, ops.While)
+                else operands.count(buffer) == 1
+                if isinstance(x.op, UnitCall)
                 else self._may_overwrite(new, buffer)
             )
             if is_free and is_safe:

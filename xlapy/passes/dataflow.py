@@ -14,7 +14,10 @@ from typing import NamedTuple
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.ops.transfer import Transfer
+from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.shape import Shape, leaf_range, leaves
+
+STEPS = ops.Fusion, Transfer, UnitCall, ops.Sort, ops.While, ops.Conditional
 
 
 class Value(NamedTuple):
@@ -37,7 +40,7 @@ class Dataflow:
         self.steps: list[Instruction] = []  # The instructions that do work, in post order.
         for x in computation.post_order([*computation.parameters, computation.root]):
             self.values[x] = self._values(x)
-            if isinstance(x.op, ops.Fusion | Transfer | ops.Sort | ops.While | ops.Conditional):
+            if isinstance(x.op, STEPS):
                 self.steps.append(x)
 
     def _values(self, x: Instruction) -> list[Value]:
