@@ -9,7 +9,6 @@ XLA counterpart: the CPU runtime's ThunkExecutor.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from xlapy.codegen.cpu.target import cores, target_machine
+from xlapy.codegen.identity import identity
 from xlapy.program import (
     MAX_ARGUMENTS,
     ConditionalThunk,
@@ -36,7 +36,7 @@ CHUNKS_PER_CORE = 8
 
 
 def symbol_of(kernel: Kernel) -> str:
-    return f"kernel_{hashlib.sha256(kernel.source.encode()).hexdigest()[:24]}"
+    return f"kernel_{identity(kernel.source)[:24]}"
 
 
 def chunks(kernel: Kernel) -> int:
@@ -51,7 +51,7 @@ def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> lis
     program.thunk.initialize(driver)
     driver.builder.ret_void()
     return [
-        *binaries.values(),
+        *{symbol_of(kernel): code for kernel, code in binaries.items()}.values(),
         target_machine(target, 0).emit_object(llvm.parse_assembly(str(driver.module))),
     ]
 
