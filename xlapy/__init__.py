@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from xlapy import random
     from xlapy.frontend.control import cond, scan, while_loop
     from xlapy.frontend.transforms import grad, stop_gradient, value_and_grad, vmap
+    from xlapy.frontend.units import compilation_unit
 
 __all__ = [
     "Array",
@@ -31,6 +32,7 @@ __all__ = [
     "Options",
     "XlapyError",
     "asarray",
+    "compilation_unit",
     "compile",
     "cond",
     "device_put",
@@ -56,6 +58,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("xlapy.frontend.control"), name)
     if name in ("grad", "stop_gradient", "value_and_grad", "vmap"):
         return getattr(importlib.import_module("xlapy.frontend.transforms"), name)
+    if name == "compilation_unit":
+        return importlib.import_module("xlapy.frontend.units").compilation_unit
     raise AttributeError(f"module 'xlapy' has no attribute {name!r}")
 
 

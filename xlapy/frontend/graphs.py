@@ -19,6 +19,7 @@ from xlapy.hlo.builder import make
 from xlapy.hlo.element_type import ElementType
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.shape import Shape, TupleShape, leaf_range, leaves
+from xlapy.passes.compilation_units import unit_name
 from xlapy.passes.unroll_loops import trip_count
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ def replay(
     computation: Computation,
     arguments: Iterable[T],
     rule: Callable[[Instruction, list[T]], list[T]],
+    *,
+    keeps_units: bool = False,
 ) -> list[T]:
     """A value for each array of the result, from one for each array of the parameters."""
     remaining = iter(arguments)
@@ -45,8 +48,8 @@ def replay(
                 values[x] = values[x.operands[0]][span.start : span.stop]
                 continue
         operands = [value for operand in x.operands for value in values[operand]]
-        if isinstance(x.op, ops.Call):
-            values[x] = replay(x.op.callee, operands, rule)
+        if isinstance(x.op, ops.Call) and not (keeps_units and unit_name(x)):
+            values[x] = replay(x.op.callee, operands, rule, keeps_units=keeps_units)
         else:
             values[x] = operands if isinstance(x.op, ops.Tuple) else rule(x, operands)
     return values[computation.root]
@@ -60,7 +63,7 @@ def emit(target: Computation, x: Instruction, arrays: Arrays, op: ops.Op | None 
 
 
 def inline(target: Computation, computation: Computation, arrays: Iterable[Instruction]) -> Arrays:
-    return replay(computation, arrays, partial(emit, target))
+    return replay(computation, arrays, partial(emit, target), keeps_units=True)
 
 
 def by_branch(x: Instruction, values: list[T]) -> list[tuple[Computation, list[T]]]:
