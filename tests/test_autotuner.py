@@ -16,6 +16,7 @@ from xlapy.runtime.autotuner import Autotuner, RejectedCandidateWarning
 from xlapy.runtime.backends import Backend
 from xlapy.runtime.comparator import mismatch
 from xlapy.runtime.simulator.launch import SimulatorRunner
+from xlapy.runtime.workers import Workers
 
 BF16 = ml_dtypes.bfloat16
 
@@ -50,7 +51,9 @@ def tune(monkeypatch, tmp_path):
 
     def fusions(text, backend, seconds=1000, **options):
         planner = Planner(replace(H100, processors=4), xlapy.Options(**options))
-        module = Pipeline(planner, Autotuner(backend, planner, seconds)).run(xlapy.parse(text))
+        module = Pipeline(planner, Autotuner(Workers(backend), planner, seconds)).run(
+            xlapy.parse(text)
+        )
         return [x.op.plan for x in module.entry.post_order() if x.op.opcode == "fusion"]
 
     return fusions

@@ -8,15 +8,16 @@ networkx nor Numba: every step that only compiling needs is imported where it is
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache as once
 from typing import TYPE_CHECKING, Any
 
 from xlapy.errors import ArgumentError
 from xlapy.options import Options
 from xlapy.program import Program
-from xlapy.runtime import cache
+from xlapy.runtime import cache, progress
 from xlapy.runtime.array import Array, put
-from xlapy.runtime.backends import get_backend
+from xlapy.runtime.backends import Backend, get_backend
 from xlapy.runtime.dynamic import DynamicExecutable
 from xlapy.runtime.executable import Executable, Runner
 from xlapy.runtime.foreign import borrow
@@ -67,15 +68,22 @@ def compile(
     key = cache.key("program", chosen.name, chosen.target(), device, options, _identity(source))
     entry = None if options.holds_code else cache.load(key)
     if entry is None:
-        from xlapy.runtime.build import build_kernels
-
-        program = lowering().program()
-        entry = program, chosen.link(program, build_kernels(chosen.prepare(program), chosen))
+        entry = _compile(lowering, chosen)
         if not options.holds_code:
             cache.store(key, entry)
     return _executable(
         chosen.name, entry[0], chosen.initialize(*entry), lambda: lowering().optimised
     )
+
+
+def _compile(lowering: Callable[[], Lowering], backend: Backend) -> tuple[Program, Any]:
+    with progress.shown():
+        from xlapy.runtime.build import build_kernels
+        from xlapy.runtime.workers import Workers
+
+        with Workers(backend) as workers:
+            program = lowering().program(workers)
+            return program, backend.link(program, build_kernels(backend.prepare(program), workers))
 
 
 def _identity(source: str | Module) -> object:

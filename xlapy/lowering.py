@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from xlapy import trace
@@ -9,15 +10,20 @@ from xlapy.codegen.thunk_emitter import allocate_arrays, emit_program
 from xlapy.device import DeviceDescription
 from xlapy.hlo.graph import Module
 from xlapy.options import Options
+from xlapy.passes.autotuning import no_tuner
+from xlapy.passes.compilation_units import Unit, join_units, split_units
 from xlapy.passes.entry_signature import lower_signature
 from xlapy.passes.expanders import expand_meaningless_ops
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.priority_fusion import Decision
 from xlapy.passes.pipeline import Pipeline
 from xlapy.program import Program, SequentialThunk
+from xlapy.runtime import progress
 from xlapy.runtime.autotuner import Autotuner
-from xlapy.runtime.backends import get_backend
+from xlapy.runtime.backends import Backend
 from xlapy.runtime.interpreter import InterpreterRunner
+from xlapy.runtime.units import compile_units
+from xlapy.runtime.workers import Workers
 
 
 class Lowering:
@@ -30,19 +36,37 @@ class Lowering:
         expand_meaningless_ops(module, options.custom_calls)
         self.module, self.signature, self.visible = module, *lower_signature(module, options)
 
-    def _optimise(self, tuning_seconds: float) -> tuple[Module, list[Decision]]:
-        if self.is_tuned:
-            self.pipeline.tuner = Autotuner(get_backend("cuda"), self.planner, tuning_seconds)
+    @cached_property
+    def units(self) -> list[Unit]:
+        """What changes the compiler must see the whole program, so then the tags are ignored."""
+        options = self.planner.options
+        is_whole = options.holds_code or options.edits or options.fusion_fuel is not None
+        return [Unit(self.module)] if is_whole else split_units(self.module)
+
+    def _tuner(self, workers: Workers, seconds: float) -> Autotuner | None:
+        return Autotuner(workers, self.planner, seconds) if self.is_tuned else None
+
+    def _optimise(self, tuner: Autotuner | None) -> tuple[Module, list[Decision]]:
+        self.pipeline.tuner, modules = tuner or no_tuner, dict[Unit, Module]()
         with trace.span("run passes", "compile"):
-            return self.pipeline.run(self.module), self.pipeline.decisions
+            for unit in self.units:
+                callees = [modules[callee] for callee in unit.callees]
+                modules[unit] = join_units(self.pipeline.run(unit.module), callees)
+        return modules[self.units[-1]], self.pipeline.decisions
 
     @cached_property
     def optimised(self) -> tuple[Module, list[Decision]]:
         """After a warm start this retraces the passes, with the autotuner's cached answers."""
-        return self._optimise(0)
+        return self._optimise(self._tuner(Workers(Backend()), 0))
 
-    def program(self) -> Program:
-        self.optimised = self._optimise(self.planner.options.autotune_seconds)
+    def program(self, workers: Workers) -> Program:
+        progress.note("optimising")
+        tuner = self._tuner(workers, self.planner.options.autotune_seconds)
+        if len(self.units) > 1:
+            program = compile_units(self.units, self.planner, workers, tuner)
+            return replace(program, signature=self.signature, visible=self.visible)
+        workers.expect([self.module], is_tuned=self.is_tuned)
+        self.optimised = self._optimise(tuner)
         return self.emit(self.optimised[0])
 
     def emit(self, optimised: Module) -> Program:

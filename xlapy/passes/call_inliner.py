@@ -12,7 +12,7 @@ from xlapy.hlo.ops import Call
 MAX_INSTRUCTIONS = 1_000_000
 
 
-def inline_calls(module: Module) -> None:
+def check_inlined_size(module: Module) -> None:
     sizes: dict[Computation, int] = {}
     for computation in module.computations():
         sizes[computation] = sum(
@@ -22,6 +22,10 @@ def inline_calls(module: Module) -> None:
         raise UnsupportedError(
             f"with its calls inlined the module has over {MAX_INSTRUCTIONS} instructions"
         )
+
+
+def inline_calls(module: Module) -> None:
+    check_inlined_size(module)
     for computation in module.computations():  # Callees come first, so each is already flat.
         for x in computation.post_order():
             if isinstance(x.op, Call):

@@ -15,17 +15,16 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import loky
 import ml_dtypes
 import numpy as np
-from tqdm import tqdm
 
 from xlapy import trace
-from xlapy.codegen.thunk_emitter import emit_program
+from xlapy.codegen.thunk_emitter import emit_program, signature_of
 from xlapy.hlo import builder
 from xlapy.hlo.element_type import U32
 from xlapy.hlo.fingerprint import fingerprint
@@ -37,13 +36,14 @@ from xlapy.passes.fusion.accesses import geometry
 from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, result_shape
 from xlapy.passes.pipeline import Pipeline
-from xlapy.program import Kernel, Program, Signature
-from xlapy.runtime import cache
+from xlapy.program import Kernel, Program
+from xlapy.runtime import cache, progress
 from xlapy.runtime.array import Block
 from xlapy.runtime.backends import Backend
 from xlapy.runtime.build import build_kernels
 from xlapy.runtime.comparator import mismatch
 from xlapy.runtime.executable import Runner
+from xlapy.runtime.workers import Workers
 
 SHORTEST_SECONDS = 5e-6  # A shorter kernel is mostly its launch, whatever its plan.
 SMALLEST_SHARE = 0.02
@@ -58,46 +58,86 @@ class RejectedCandidateWarning(RuntimeWarning):
     """A kernel that the compiler might have chosen gave a wrong result."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A question whose candidates are ready to be built."""
+
+    key: str
+    title: str
+    stake: float  # The predicted seconds of all that it decides.
+    piece: Module
+    reference: Program
+    rivals: dict[str, Program]
+
+
 class Autotuner:
-    def __init__(self, backend: Backend, planner: Planner, seconds: float) -> None:
+    def __init__(self, workers: Workers, planner: Planner, seconds: float) -> None:
         """With no `seconds` it measures nothing, and only repeats the cached answers."""
-        self.backend, self.planner, self.seconds = backend, planner, seconds
+        self.workers, self.backend = workers, workers.backend
+        self.planner, self.seconds = planner, seconds
+        self.answers: dict[str, str | None] = {}
         plain = replace(
             planner.options, edits=(), fusion_fuel=0, disable=("tensor_cores", "split_dots")
         )
         self.plain_planner = Planner(planner.device, plain)
 
     def __call__(self, questions: Sequence[Question]) -> list[str | None]:
-        started = time.monotonic()
+        self.measure(self.trials(questions))
+        return self.known(questions)
+
+    def known(self, questions: Sequence[Question]) -> list[str | None]:
+        return [self._answer(self._key(question)) for question in questions]
+
+    def _key(self, question: Question) -> str:
         setting = self.planner.device, replace(self.planner.options, autotune_seconds=0)
-        keys = [cache.key(q.topic, setting, fingerprint(q.piece)) for q in questions]
-        asked, stakes = dict(zip(keys, questions, strict=True)), Counter[str]()
-        for key, question in zip(keys, questions, strict=True):
+        return cache.key(question.topic, setting, fingerprint(question.piece))
+
+    def _answer(self, key: str) -> str | None:
+        if key not in self.answers:
+            self.answers[key] = cache.load(key)
+        return self.answers[key]
+
+    @property
+    def _affordable(self) -> int:
+        return math.ceil(max(0, self.seconds) * loky.cpu_count() / SECONDS_TO_BUILD)
+
+    def trials(self, questions: Sequence[Question]) -> list[Trial]:
+        """For the open questions that are worth the time. This needs no device."""
+        asked, stakes = dict[str, Question](), Counter[str]()
+        for question in questions:
+            asked[key := self._key(question)] = question
             stakes[key] += question.seconds  # type: ignore[assignment]
-        answers = {key: cache.load(key) for key in asked}
+        least = SMALLEST_SHARE * stakes.total()
         worthwhile = [
             key
             for key, stake in stakes.most_common()
-            if answers[key] is None and stake >= SMALLEST_SHARE * stakes.total()
+            if self._answer(key) is None and stake >= least
             if asked[key].seconds >= SHORTEST_SECONDS and _bytes(asked[key].piece) <= MOST_BYTES
         ]
-        affordable = math.ceil(max(0, self.seconds) * loky.cpu_count() / SECONDS_TO_BUILD)
-        trials = {key: self._programs(asked[key]) for key in worthwhile[:affordable]}
-        trials = {key: trial for key, trial in trials.items() if len(trial[1]) > 1}
-        programs = [
-            p for reference, rivals in trials.values() for p in (reference, *rivals.values())
-        ]
-        programs += [self._flusher] if programs else []
+        trials = []
+        for key in worthwhile[: self._affordable]:
+            topic, piece, candidates = asked[key].topic, asked[key].piece, asked[key].candidates()
+            if len(candidates) > 1:
+                rivals = {name: _program(m, self.planner) for name, m in candidates.items()}
+                title = f"tune {topic} of {piece.name}"
+                trials.append(Trial(key, title, stakes[key], piece, self._plain(piece), rivals))
+        return trials
+
+    def measure(self, trials: Sequence[Trial]) -> None:
+        started, distinct = time.monotonic(), {trial.key: trial for trial in trials}.values()
+        trials = sorted(distinct, key=lambda trial: -trial.stake)[: self._affordable]
+        if not trials:
+            return
+        programs = [self._flusher, *(p for t in trials for p in (t.reference, *t.rivals.values()))]
         kernels = (kernel for program in programs for kernel in self.backend.prepare(program))
-        binaries = build_kernels(kernels, self.backend, is_last=False)
-        for key in tqdm(trials, "autotuning", leave=False, delay=2, disable=None):
-            with trace.span(f"tune {asked[key].topic} of {asked[key].piece.name}", "tune"):
-                answers[key] = self._fastest(asked[key].piece, *trials[key], binaries)
-            cache.store(key, answers[key])
+        binaries = build_kernels(kernels, self.workers)
+        for trial in progress.counted(trials, "autotuning", len(trials)):
+            with trace.span(trial.title, "tune"):
+                self.answers[trial.key] = self._fastest(trial, binaries)
+            cache.store(trial.key, self.answers[trial.key])
             if time.monotonic() - started > 2 * self.seconds:  # What is built is worth timing.
                 break
         self.seconds -= min(time.monotonic() - started, self.seconds / 2)  # For later questions.
-        return [answers[key] for key in keys]
 
     @cached_property
     def _flusher(self) -> Program:
@@ -109,17 +149,8 @@ class Autotuner:
     def _plain(self, piece: Module) -> Program:
         return _program(Pipeline(self.plain_planner).run(piece), self.plain_planner)
 
-    def _programs(self, question: Question) -> tuple[Program, dict[str, Program]]:
-        rivals = {name: _program(m, self.planner) for name, m in question.candidates().items()}
-        return self._plain(question.piece), rivals
-
-    def _fastest(
-        self,
-        piece: Module,
-        reference: Program,
-        rivals: dict[str, Program],
-        binaries: Mapping[Kernel, bytes],
-    ) -> str:
+    def _fastest(self, trial: Trial, binaries: Mapping[Kernel, bytes]) -> str:
+        piece, rivals = trial.piece, trial.rivals
         bench, times = _Bench(piece, self.backend, self.planner.options.tf32), {}
 
         def loaded(program: Program) -> Runner:
@@ -129,7 +160,7 @@ class Autotuner:
         size = 2 * self.planner.device.l2_size
         arrays = [self.backend.memory()(size), self.backend.memory()(size // FLUSHED_ROW)]
         flush = partial(loaded(self._flusher).execute, arrays)
-        bench.expect(loaded(reference))
+        bench.expect(loaded(trial.reference))
         for name, program in rivals.items():
             runner = loaded(program)
             if fault := bench.fault(runner):
@@ -145,9 +176,7 @@ def _bytes(piece: Module) -> int:
 
 
 def _program(module: Module, planner: Planner) -> Program:
-    parameters = module.entry.parameters
-    shapes, names = tuple(x.shape for x in parameters), tuple(x.name for x in parameters)
-    signature = Signature(shapes, module.entry.root.shape, names)
+    signature = signature_of(module)
     return emit_program(module, signature, signature, planner)
 
 

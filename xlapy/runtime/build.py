@@ -1,47 +1,39 @@
 """Builds the kernels of a program: each distinct one once, from the cache or in parallel."""
 
-import multiprocessing
-import sys
-import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor
+from collections.abc import Iterable
 from functools import partial
 
 import loky
-from tqdm import tqdm
 
 from xlapy import trace
-from xlapy.errors import DeviceError
+from xlapy.codegen.identity import identity
 from xlapy.program import Kernel
-from xlapy.runtime import cache
-from xlapy.runtime.backends import Backend
+from xlapy.runtime import cache, progress
+from xlapy.runtime.workers import Workers
 
 # Starting a worker takes about as long as Numba needs for this many lines.
 LINES_PER_WORKER = 400
 LINES_PER_PRODUCT = 100
-IDLE_SECONDS = 5
-
-_one_build_at_a_time = threading.Lock()
 
 
-def build_kernels(
-    kernels: Iterable[Kernel], backend: Backend, *, is_last: bool = True
-) -> dict[Kernel, bytes]:
-    """Unless this is the last build of a compilation, its workers stay a moment for the next."""
-    target = backend.target()
+def build_kernels(kernels: Iterable[Kernel], workers: Workers) -> dict[Kernel, bytes]:
+    backend, target = workers.backend, workers.backend.target()
     keys = {
-        k: cache.key("kernel", backend.name, target, k.source, k.threads, k.resident)
+        k: cache.key("kernel", backend.name, target, identity(k.source), k.threads, k.resident)
         for k in dict.fromkeys(kernels)
     }
-    binaries = {kernel: cache.load(key) for kernel, key in keys.items()}
-    missing = sorted((k for k in keys if binaries[k] is None), key=_effort, reverse=True)
-    built = _build(missing, backend, target, is_last)
-    shown = tqdm(built, "building kernels", len(missing), leave=False, delay=2, disable=None)
-    with trace.span(f"build {len(missing)} of {len(keys)} kernels", "compile"):
+    distinct = {key: kernel for kernel, key in reversed(keys.items())}
+    binaries = {key: cache.load(key) for key in distinct}
+    missing = [kernel for key, kernel in distinct.items() if binaries[key] is None]
+    missing.sort(key=_effort, reverse=True)
+    with trace.span(f"build {len(missing)} of {len(distinct)} kernels", "compile"):
+        workers.start(_workers_for(missing))
+        built = workers.map(partial(backend.build, target=target), missing)
+        shown = progress.counted(built, "building kernels", len(missing))
         for kernel, binary in zip(missing, shown, strict=True):
             cache.store(keys[kernel], binary)
-            binaries[kernel] = binary
-    return binaries
+            binaries[keys[kernel]] = binary
+    return {kernel: binaries[key] for kernel, key in keys.items()}
 
 
 def _effort(kernel: Kernel) -> int:
@@ -49,21 +41,7 @@ def _effort(kernel: Kernel) -> int:
     return kernel.source.count("\n") + LINES_PER_PRODUCT * kernel.source.count("_product(")
 
 
-def _build(kernels: list[Kernel], backend: Backend, target: str, is_last: bool) -> Iterator[bytes]:
-    build, lines = partial(backend.build, target=target), sum(map(_effort, kernels))
-    workers = min(loky.cpu_count(), len(kernels), 4 * lines // LINES_PER_WORKER)
-    saved = lines * (1 - 1 / max(workers, 1))
-    # A daemon, such as a worker of a user's own pool, may not start processes.
-    if saved < LINES_PER_WORKER or multiprocessing.current_process().daemon:
-        yield from map(build, kernels)
-        return
-    # loky's workers do not import `__main__`, so a script needs no guard.
-    with _one_build_at_a_time:
-        pool = loky.get_reusable_executor(workers, timeout=IDLE_SECONDS)
-        try:
-            yield from pool.map(build, kernels)
-        except BrokenExecutor as error:
-            raise DeviceError("a process that was building kernels died") from error
-        finally:
-            if is_last or sys.exception():
-                pool.shutdown(kill_workers=True)
+def _workers_for(kernels: list[Kernel]) -> int:
+    lines = sum(map(_effort, kernels))
+    count = min(loky.cpu_count(), len(kernels), 4 * lines // LINES_PER_WORKER)
+    return count if lines * (1 - 1 / max(count, 1)) >= LINES_PER_WORKER else 0
