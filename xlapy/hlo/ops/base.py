@@ -15,7 +15,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy.typing as npt
 
@@ -72,14 +72,14 @@ class Op:
     @property
     def computations(self) -> list[Computation]:
         called: list[Computation] = []
-        for name, codec in _calling_fields(type(self)):
+        for name, codec in _calling_fields(cast(type, type(self))):
             called += [getattr(self, name)] if codec is COMPUTATION else getattr(self, name)
         return called
 
     def map_computations(self, function: Callable[[Computation], Computation]) -> Self:
         """This op, calling `function(c)` in place of each computation `c`."""
         changes: dict[str, Any] = {}
-        for name, codec in _calling_fields(type(self)):
+        for name, codec in _calling_fields(cast(type, type(self))):
             old = getattr(self, name)
             changes[name] = function(old) if codec is COMPUTATION else tuple(map(function, old))
         return dataclasses.replace(self, **changes) if changes else self

@@ -291,7 +291,7 @@ def _depths(region: Region, heroes: set[Instruction]) -> dict[Instruction, int]:
     """For each member, how many of the team's reductions lead to it in a chain, itself included."""
     depths: dict[Instruction, int] = {}
     for x in region.ordered:
-        depths[x] = max((depths.get(y, 0) for y in x.operands), default=0) + (x in heroes)
+        depths[x] = max([0, *[depths.get(y, 0) for y in x.operands]]) + (x in heroes)
     return depths
 
 

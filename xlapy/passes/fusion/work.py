@@ -23,7 +23,7 @@ from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
-from xlapy.indexing.expression import variables_of
+from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
 from xlapy.passes.fusion.nests.plan import PlannedNest
@@ -32,7 +32,9 @@ from xlapy.passes.fusion.plans import RowPlan, TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
     SWEEPING,
+    Address,
     Lane,
+    Step,
     innermost_step,
     lanes_of,
     locate,
@@ -86,7 +88,19 @@ def _distinct(ordered: Any) -> Any:
 
 @lru_cache(maxsize=1 << 13)
 def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescription) -> Traffic:
-    start, lanes, aligned = split_lanes(offset)
+    (start, lanes, aligned), inner = split_lanes(offset), innermost_step([offset])
+    # Only the first block is looked at, so many offsets come to the same.
+    still = {v for v in start.variables if not isinstance(v, Lane) and v.name != "thread"} - {inner}
+    moving = add_terms(term for term in start.terms if not term[0].variables <= still)
+    origin = (start - moving).evaluate(dict.fromkeys(still, 0))
+    return _traffic(Address(moving + origin, lanes, aligned), inner, bits, threads, device)
+
+
+@lru_cache(maxsize=1 << 13)
+def _traffic(
+    address: Address, inner: Step | None, bits: int, threads: int, device: DeviceDescription
+) -> Traffic:
+    (start, lanes, aligned), offset = address, address.start + address.lanes
     point: dict[Variable, Any] = dict.fromkeys(offset.variables, 0)
     for v in offset.variables:
         if isinstance(v, Lane):
@@ -107,10 +121,9 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
         threads, device.warp_size
     )
     # The innermost loop may come back to a sector while it is still in the first-level cache.
-    inner, visits = innermost_step([offset]), [addresses]
-    for later in [{inner: n} for n in range(1, inner.range.size)[:7]] if inner else []:
-        visits.append(np.broadcast_to(offset.evaluate(point | later), starts.shape) * bits // 8)
-    touched = _distinct(np.sort(np.concatenate(visits, None)))
+    visits = [{inner: n} for n in range(inner.range.size)[:8]] if inner else [{}]
+    reached = [np.ravel(offset.evaluate(point | visit)) for visit in visits]
+    touched = _distinct(np.sort(np.concatenate(reached) * bits // 8))
     sectors = len(_distinct(touched // SECTOR_BYTES))
     efficiency = len(touched) * max(bits, 8) / 8 / (sectors * SECTOR_BYTES)
     return Traffic(len(firsts), lines, sectors / len(visits), efficiency)
