@@ -79,11 +79,11 @@ class Expression(metaclass=_Interned):
 
     def __add__(self, other: Expression | int) -> Expression:
         if isinstance(other, int):
-            return add_terms(self.terms, self.constant + other)
-        return add_terms(self.terms + other.terms, self.constant + other.constant)
+            return _add_terms(((self, 1),), other)
+        return _add_terms(((self, 1), (other, 1)), 0)
 
     def __mul__(self, factor: int) -> Expression:
-        return add_terms([(self, factor)])
+        return _add_terms(((self, factor),), 0)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -92,7 +92,7 @@ class Expression(metaclass=_Interned):
         return self * -1
 
     def __sub__(self, other: Expression | int) -> Expression:
-        return self + -other
+        return self + -other if isinstance(other, int) else _add_terms(((self, 1), (other, -1)), 0)
 
     def __rsub__(self, other: int) -> Expression:
         return -self + other
@@ -178,10 +178,13 @@ class Sum(Expression):
 
     def __init__(self, terms: tuple[Term, ...], constant: int) -> None:
         self._terms, self.constant = terms, constant
-        ends = [sorted(end * factor for end in atom.range) for atom, factor in terms]
-        self.range = Interval(*(constant + sum(end[side] for end in ends) for side in (0, 1)))
-        self.variables = frozenset().union(*(atom.variables for atom, _ in terms))
-        self.divisions = sum(atom.divisions for atom, _ in terms)
+        self.variables, self.divisions, lower, upper = frozenset(), 0, constant, constant
+        for atom, factor in terms:
+            ends = atom.range.lower * factor, atom.range.upper * factor
+            lower, upper = lower + min(ends), upper + max(ends)
+            self.variables |= atom.variables
+            self.divisions += atom.divisions
+        self.range = Interval(lower, upper)
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -240,7 +243,7 @@ def variable(name: str, size: int) -> Variable:
 
 
 def variables_of(expressions: Iterable[Expression]) -> frozenset[Variable]:
-    return frozenset().union(*(expression.variables for expression in expressions))
+    return frozenset().union(*[expression.variables for expression in expressions])
 
 
 def strides(dims: Sequence[int]) -> list[int]:

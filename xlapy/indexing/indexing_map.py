@@ -47,6 +47,9 @@ class IndexingMap:
     runtime_variables: tuple[Variable, ...] = ()
     constraints: tuple[Constraint, ...] = ()
 
+    def __hash__(self) -> int:
+        return hash(self.results)  # Enough to tell maps apart, and the memos ask very often.
+
     @staticmethod
     def parse(text: str) -> IndexingMap:
         """Reads XLA's syntax, which `str` prints."""

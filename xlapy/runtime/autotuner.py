@@ -99,7 +99,7 @@ class Autotuner:
 
     @property
     def _affordable(self) -> int:
-        return math.ceil(max(0, self.seconds) * loky.cpu_count() / SECONDS_TO_BUILD)
+        return math.ceil(max(0, self.seconds) * int(loky.cpu_count()) / SECONDS_TO_BUILD)
 
     def trials(self, questions: Sequence[Question]) -> list[Trial]:
         """For the open questions that are worth the time. This needs no device."""

@@ -75,7 +75,7 @@ def compile_units(
     programs = {unit: cache.load(key) for unit, key in keys.items()}
     sizes = {unit: len(unit.module.instructions()) for unit in units if programs[unit] is None}
     jobs = {
-        unit: _Job(unit.module, unit is not units[-1], *setting, tuner and tuner.answers)
+        unit: _Job(unit.module, unit is not units[-1], *setting, tuner.answers if tuner else None)
         for unit in sorted(sizes, key=sizes.__getitem__, reverse=True)
     }
     workers.expect([unit.module for unit in jobs], is_tuned=tuner is not None)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import networkx as nx
 
@@ -18,7 +17,6 @@ from xlapy.hlo.graph import Instruction
 from xlapy.passes.fusion.region import Region
 
 Node = Region | Instruction  # A kernel, or an instruction that can be in none.
-_Graph = nx.DiGraph[Node] if TYPE_CHECKING else nx.DiGraph
 
 
 def inputs_of(node: Node) -> Sequence[Instruction]:
@@ -29,7 +27,7 @@ def outputs_of(node: Node) -> Sequence[Instruction]:
     return node.outputs if isinstance(node, Region) else (node,)
 
 
-class KernelGraph(_Graph):
+class KernelGraph(nx.DiGraph):  # type: ignore[type-arg]
     def __init__(self, root: Instruction) -> None:
         super().__init__()
         self.root = root

@@ -154,10 +154,10 @@ _MAPS: WeakKeyDictionary[Instruction, tuple[IndexingMap, ...]] = WeakKeyDictiona
 
 
 def operand_maps(x: Instruction) -> tuple[IndexingMap, ...]:
-    if x not in _MAPS:
+    if (maps := _MAPS.get(x)) is None:
         op = x.op.map_computations(lambda _: None)  # type: ignore[arg-type,return-value]
-        _MAPS[x] = _simplified_maps(op, result_shape(x), *(y.array for y in x.operands))
-    return _MAPS[x]
+        maps = _MAPS[x] = _simplified_maps(op, result_shape(x), *(y.array for y in x.operands))
+    return maps
 
 
 @lru_cache(maxsize=1 << 12)
@@ -205,7 +205,7 @@ def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
     For an op that chooses, the first read whose guard holds is taken, and otherwise the last.
     """
     if isinstance(x.op, ops.Pointwise):
-        return Reads([Read(operand, index if operand.array.rank else ()) for operand in x.operands])
+        return Reads([Read(operand, index if operand.array.dims else ()) for operand in x.operands])
     if isinstance(x.op, ops.GetTupleElement):
         return Reads([Read(x.operands[0], index)])
     if isinstance(x.op, Rearrangement):
