@@ -109,7 +109,9 @@ def test_a_random_program_is_the_same_as_a_unit(program, is_twice):
     module, arguments = program
 
     main = Computation("main")
-    x = main.add(ops.Call(module.entry), *(main.parameter(y.shape) for y in module.entry.parameters))
+    x = main.add(
+        ops.Call(module.entry), *(main.parameter(y.shape) for y in module.entry.parameters)
+    )
     x.annotations, main.root = tag("whole"), main.add(ops.Tuple(), x, x) if is_twice else x
     case = Case(Module("main", main), list(arguments))
     assert failure_of(compiled("sim", xlapy.Options()), case) is None
