@@ -44,6 +44,7 @@ class Kernel:
         0  # If not 0, it must use so few registers that this many blocks fit a processor.
     )
     starts_early: bool = False  # Whether it waits by itself for the kernels before it.
+    cluster: int = 1  # How many blocks send each other messages.
 
     def _repr_markdown_(self) -> str:
         return f"```python\n{self.source}```"
@@ -88,11 +89,11 @@ class KernelThunk:
     outputs: tuple[Slice, ...]
     fresh: tuple[Slice, ...]  # The outputs that hold nothing before it, and that it must fill.
     scalars: tuple[int, ...] = ()  # Arguments after the buffers.
-    instruction: str = ""  # The name of the fusion that it runs, if it runs one.
+    fusions: tuple[str, ...] = ()  # The names of those that it runs.
 
     @property
     def name(self) -> str:
-        return self.instruction or self.kernel.name
+        return self.fusions[0] if len(self.fusions) == 1 else self.kernel.name
 
     @property
     def buffers(self) -> tuple[Slice, ...]:

@@ -4,8 +4,8 @@
     out at (block, thread * 8 + lane) -> ... -> reduce at (block,), which is the team's own row,
     so the team sweeps it in stage 0 -> x at (block, thread * 8 + lane), which is already there.
 
-A reduction that is reached at any other index is swept by each thread alone. So any region can
-run under any plan that fits its outputs, and what is slow is for the cost model to refuse.
+A reduction that is reached at any other index is swept by each warp or thread alone. So any region
+can run under any plan that fits its outputs, and what is slow is for the cost model to refuse.
 
 XLA counterpart: HloFusionAnalysis and ComputeGroupedOutputToInputIndexing.
 """
@@ -47,6 +47,7 @@ from xlapy.passes.fusion.reads import (
     as_scan,
     downstream,
     guard,
+    innermost_step,
     locate,
     reads,
     reshaped,
@@ -58,6 +59,7 @@ from xlapy.passes.fusion.reads import (
     substituted,
     swept_dims,
     unflatten,
+    warp_sweep,
 )
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import Operand, Staged, stage_slab
@@ -102,6 +104,7 @@ class Accesses:
     staged: list[Staged]
     nest: PlannedNest | None
     columns: list[Instruction]  # The reductions over the rows that a block takes in turn.
+    by_warps: list[Instruction]  # Those that each warp sweeps together, for the whole block.
 
     @property
     def _as_first_sweep(self) -> dict[Variable, Expression]:
@@ -125,6 +128,26 @@ class Accesses:
                 if lanes == own and aligned % vector == 0 == plan.width % vector and vector <= 16:
                     held[x] = swept[0]
         return held
+
+    @cached_property
+    def _conditions(self) -> dict[tuple[Instruction, Index], Guard]:
+        """For each value, the guards that hold on every path by which it is used."""
+        found: dict[tuple[Instruction, Index], Guard] = {
+            read[:2]: () for w in self.writes for read in (*w.values, *dict(w.loaded).values())
+        }
+        for key in sorted(self.evaluated, key=lambda key: -key[0].id):
+            for x, index, where in self.evaluated[key]:
+                own = (*found.get(key, ()), *where)
+                found[x, index] = tuple(c for c in found.get((x, index), own) if c in own)
+        return found
+
+    def needed_where(self, x: Instruction, index: Index) -> Guard:
+        """Where a load matters. On the unused side of a concatenation, its value is dropped."""
+        known = variables_of([*index, self.plan.block, self.plan.thread])
+        # A schedule may peel steps off a sweep, and so load at indices that were never traced.
+        found = () if innermost_step(index) else self._conditions.get((x, index), ())
+        paths = (c for c in found if c.expression.variables <= known)
+        return guard([*locate(index, x.array.dims)[1], *paths])
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -161,6 +184,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
     columns: list[Instruction] = []
+    by_warps: list[Instruction] = []
     staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
@@ -201,6 +225,9 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
                 pending += evaluated[x, index]
                 reached.add(x)
                 continue
+            elif (position := warp_sweep(x, index, plan.thread)) is not None:
+                swept = unflatten(position, swept_dims(x))
+                by_warps.append(x)
             elif isinstance(x.op, SWEEPING):
                 swept = serial_sweep(x, index)
             operands, loaded = reads(x, index, swept)
@@ -218,8 +245,23 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         staged = planned.streamed
         read |= {x: [s.read.index for s in slabs] for x, slabs in planned.planes.items()}
     return Accesses(
-        region, plan, writes, evaluated, read, stages, write_sweep, staged, planned, columns
+        region,
+        plan,
+        writes,
+        evaluated,
+        read,
+        stages,
+        write_sweep,
+        staged,
+        planned,
+        columns,
+        by_warps,
     )
+
+
+def accesses_of(x: Instruction) -> Accesses:
+    assert isinstance(x.op, ops.Fusion)
+    return trace_accesses(Region.of_computation(x.op.callee), x.op.plan)
 
 
 def last_product(region: Region) -> Instruction | None:

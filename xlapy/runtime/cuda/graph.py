@@ -67,7 +67,7 @@ class CudaRunner(Runner):
         self.pinned_block = PinnedBlock(program.pinned_bytes) if program.pinned_bytes else None
         self.cleanups: list[tuple[Any, Any]] = []
         weakref.finalize(self, _release, self.gpu, self.cleanups).atexit = False
-        self.functions = {kernel: self._load(cubin) for kernel, cubin in cubins.items()}
+        self.functions = {kernel: self._load(kernel, cubin) for kernel, cubin in cubins.items()}
         # For each allocation that can move, the kernel arguments that point into it.
         self.uses: dict[int, list[tuple[Node, int]]] = defaultdict(list)
         self.addresses: list[int] = []
@@ -78,12 +78,15 @@ class CudaRunner(Runner):
         self.cleanups.append((cu.cuGraphExecDestroy, self.executable))
         check(cu.cuGraphUpload(self.executable, self.stream))
 
-    def _load(self, cubin: bytes) -> Any:
+    def _load(self, kernel: Kernel, cubin: bytes) -> Any:
         module = check(cu.cuModuleLoadData(cubin))
         self.cleanups.append((cu.cuModuleUnload, module))
         # Numba mangles the name, but a module holds one kernel. The driver would load it lazily.
         (function,) = check(cu.cuModuleEnumerateFunctions(1, module))
         check(cu.cuFuncLoad(function))
+        if kernel.cluster > 1:
+            large = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            check(cu.cuFuncSetAttribute(function, large, 1))
         return function
 
     def _begin(self, graph: Any, after: list[Any]) -> None:
@@ -124,16 +127,20 @@ class CudaRunner(Runner):
                 self.uses[buffer.allocation - FIRST_ARGUMENT].append((node, position))
             else:
                 node.point(position, self._address([], buffer))
-        is_early = kernel.starts_early and len(after) == 1 and after is not self.after
+        is_early = kernel.starts_early and after is not self.after
         before = [] if is_early else after
         node.handle = check(
             cu.cuGraphAddKernelNode(self.graph, before, len(before), node.parameters)
         )
         if is_early:
-            edge = cu.CUgraphEdgeData()
+            edge, count = cu.CUgraphEdgeData(), len(after)
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-            check(cu.cuGraphAddDependencies(self.graph, after, [node.handle], [edge], 1))
+            check(
+                cu.cuGraphAddDependencies(
+                    self.graph, after, [node.handle] * count, [edge] * count, count
+                )
+            )
         return node.handle
 
     def loop(self, thunk: WhileThunk) -> None:
