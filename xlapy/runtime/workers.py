@@ -50,7 +50,9 @@ class Workers:
         if self.count:
             self.count = 0
             _cores.release()
-            self._pool.shutdown(kill_workers=True)
+        if pool := self._pool:
+            self._pool = None
+            pool.shutdown(kill_workers=True)
 
     def start(self, wanted: int) -> None:
         """Returns at once. Those that run already are replaced only if they are far too few."""
@@ -59,16 +61,16 @@ class Workers:
         if count <= max(1, 2 * self.count) or multiprocessing.current_process().daemon:
             return
         self.__exit__()
-        # loky's workers do not import `__main__`, so a script needs no guard.
-        pool = loky.ProcessPoolExecutor(
-            count,
-            initializer=_get_ready,
-            initargs=(self.backend, self.backend.target()),
-            env={"OPENBLAS_NUM_THREADS": "1"},
-        )
         if _cores.acquire(blocking=False):
-            self._pool, self.count = pool, count
-            pool.submit(int)  # The first task starts all the processes.
+            self.count = count
+            # loky's workers do not import `__main__`, so a script needs no guard.
+            self._pool = loky.ProcessPoolExecutor(
+                count,
+                initializer=_get_ready,
+                initargs=(self.backend, self.backend.target()),
+                env={"OPENBLAS_NUM_THREADS": "1"},
+            )
+            self._pool.submit(int)  # The first task starts all the processes.
 
     def expect(self, modules: Sequence[Module], *, is_tuned: bool) -> None:
         """Starts early for modules that will have many kernels: one for each kind of sweep."""
@@ -77,11 +79,12 @@ class Workers:
         )
         kinds = len({(x.op.opcode, x.shape, x.operands[0].shape) for x in sweeps})
         if kinds >= MANY_KERNELS and self.backend.name != "sim":
-            self.start(kinds * (SHORTLIST if is_tuned else 1))
+            spare = loky.cpu_count() - 1  # The passes must not wait for a core.
+            self.start(min(spare, kinds * (SHORTLIST if is_tuned else 1)))
 
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterator[T]:
         """In this process, unless some have been started."""
         try:
-            yield from (self._pool.map if self.count else map)(function, items)
+            yield from (self._pool.map if self._pool else map)(function, items)
         except BrokenExecutor as error:
             raise DeviceError("a process that was compiling died") from error
