@@ -61,9 +61,10 @@ def compile_layers(folder: Path, layers: str) -> dict[str, float]:
     """The imports count for neither time nor memory, or they would flatter the ratios."""
     import xlapy.lowering
 
-    text, memory, start = (folder / f"{layers}.hlo").read_text(), peak_megabytes(), time.time()
+    text, memory = (folder / f"{layers}.hlo").read_text(), peak_megabytes()
+    start = time.process_time()  # `sim` builds nothing, so one core does all the work.
     xlapy.compile(text, "sim")
-    return {"seconds": time.time() - start, "megabytes": peak_megabytes() - memory}
+    return {"seconds": time.process_time() - start, "megabytes": peak_megabytes() - memory}
 
 
 def in_new_process(function: str, folder: Path, argument: object) -> dict[str, float]:
@@ -107,7 +108,7 @@ def report_starts(folder: Path, size: str) -> None:
 def report_scaling(folder: Path) -> None:
     few, many = rows = [in_new_process("compile_layers", folder, layers) for layers in LAYERS]
     rows.append({key: many[key] / few[key] for key in few})
-    print("\n| Layers, for `sim` | Seconds | MB |\n|---|--:|--:|")
+    print("\n| Layers, for `sim` | CPU seconds | MB |\n|---|--:|--:|")
     for label, row in zip((*LAYERS, "Ratio"), rows, strict=True):
         print(f"| {label} | {row['seconds']:.1f} | {row['megabytes']:.1f} |")
 

@@ -202,8 +202,8 @@ class _ThunkEmitter:
                     self.edited(kernel), read, tuple(written), tuple(fresh), (), phases
                 )
             case Launch(Instruction(UnitCall(number=number)), inputs, outputs):
-                read, written = tuple(self.places(inputs)), tuple(self.places(outputs))
-                yield KernelThunk(UNIT, read, written, (), (number,))
+                given, made = tuple(self.places(inputs)), tuple(self.places(outputs))
+                yield KernelThunk(UNIT, given, made, (), (number,))
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
 
