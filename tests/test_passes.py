@@ -28,6 +28,15 @@ def test_each_rule_fires_on_its_example_and_keeps_the_value(rule):
     assert_same(flatten(interpreter.evaluate(module.entry, *arguments)), expected)
 
 
+def test_a_scatter_into_a_constant_scalar_adds_its_update():
+    text = hlo(
+        "c = f32[] constant(2); i = s32[0] parameter(0); u = f32[] parameter(1)\n"
+        "y = f32[] scatter(c, i, u), update_window_dims={}, inserted_window_dims={},"
+        " scatter_dims_to_operand_dims={}, index_vector_dim=0, to_apply=add_f32"
+    )
+    assert xlapy.compile(text, "sim")(np.int32([]), np.float32(3)).item() == 5
+
+
 def test_a_rule_can_be_turned_off_and_a_misspelt_name_is_an_error():
     text = hlo("x = f32[4] parameter(0); n = f32[4] negate(x); y = f32[4] negate(n)")
     assert "negate" not in opcodes(text)

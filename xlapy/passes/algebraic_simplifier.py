@@ -402,7 +402,7 @@ def one_hot_scatter_is_select(x: Instruction) -> Instruction | None:
                 return broadcast(reshape(z, rows), dims, (axis for _, axis in batch))
 
             # An unsigned index too large for s64 turns negative, and so still hits nothing.
-            wide = S64 if max(indices.array.dtype.limits[1], *dims) >= 2**31 else S32
+            wide = S64 if max([indices.array.dtype.limits[1], *dims]) >= 2**31 else S32
             starts, hit = builder.convert(indices, wide), builder.full(x, Shape(PRED, dims), True)
             for axis in op.inserted:
                 start: builder.Operand = 0
