@@ -57,6 +57,7 @@ def plannings(monkeypatch, method, function, *arguments):
     return next(calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [polynomial, fan_out, independent])
 def test_fusion_prices_a_few_regions_for_each_instruction(monkeypatch, family):
     few, many = (plannings(monkeypatch, "plan", *family(n)) for n in (40, 80))

@@ -103,7 +103,8 @@ def test_units_compute_what_jax_does(backend, function, distinct):
     assert_same(run(str(executable.module), x, w, backend="interpreter"), expected, 1e-5)
 
 
-@settings(max_examples=15)
+@pytest.mark.slow
+@settings(max_examples=30)
 @given(programs(), st.booleans())
 def test_a_random_program_is_the_same_as_a_unit(program, is_twice):
     module, arguments = program
