@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from xlapy.frontend.callbacks import debug_print, io_callback, pure_callback, with_callbacks
     from xlapy.frontend.control import cond, scan, while_loop
     from xlapy.frontend.transforms import grad, stop_gradient, value_and_grad, vmap
+    from xlapy.frontend.units import compilation_unit
 
 __all__ = [
     "Array",
@@ -34,6 +35,7 @@ __all__ = [
     "XlapyError",
     "asarray",
     "collectives",
+    "compilation_unit",
     "compile",
     "cond",
     "debug_print",
@@ -67,6 +69,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("xlapy.frontend.control"), name)
     if name in ("grad", "stop_gradient", "value_and_grad", "vmap"):
         return getattr(importlib.import_module("xlapy.frontend.transforms"), name)
+    if name == "compilation_unit":
+        return importlib.import_module("xlapy.frontend.units").compilation_unit
     raise AttributeError(f"module 'xlapy' has no attribute {name!r}")
 
 

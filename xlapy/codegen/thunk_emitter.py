@@ -14,6 +14,7 @@ from functools import partial
 
 from xlapy.codegen.device_loop import emit_device_loop
 from xlapy.codegen.host_thunks import host_thunks
+from xlapy.codegen.linker import UNIT
 from xlapy.codegen.merge_sort import Pass, emit_merge_sort
 from xlapy.codegen.radix_sort import emit_radix_kernels
 from xlapy.codegen.side_by_side import side_by_side
@@ -24,6 +25,7 @@ from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import integer_type
 from xlapy.hlo.fingerprint import fingerprints
 from xlapy.hlo.graph import Computation, Instruction, Module
+from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.shape import Shape, TupleShape, leaf_range, leaves
 from xlapy.passes.buffer_assignment import (
     Branch,
@@ -81,8 +83,19 @@ def allocate_arrays(module: Module) -> tuple[list[Buffer], list[Buffer], dict[Bu
     )
 
 
+def signature_of(module: Module) -> Signature:
+    parameters = module.entry.parameters
+    shapes, names = tuple(x.shape for x in parameters), tuple(x.name for x in parameters)
+    return Signature(shapes, module.entry.root.shape, names)
+
+
 def emit_program(
-    module: Module, signature: Signature, visible: Signature, planner: Planner
+    module: Module,
+    signature: Signature,
+    visible: Signature,
+    planner: Planner,
+    *,
+    is_callee: bool = False,
 ) -> Program:
     arguments, results, slices = allocate_arrays(module)
     for buffer, value in zip(results, Dataflow(module.entry).outputs, strict=True):
@@ -104,6 +117,8 @@ def emit_program(
         ends.append(ends[-1] + size)
     given = {slices[b].allocation: b not in results for b in arguments} | {CONSTANTS: True}
     is_alone = len(steps) == 1 and isinstance(steps[0], Launch | Copy | SideBySide)
+    if is_callee:  # Its caller's kernels run before it, and write its arguments.
+        given, is_alone = {CONSTANTS: True}, False
     overlaps = not is_alone and "overlap" not in planner.options.disable
     thunk = _ThunkEmitter(module, planner, slices, given if overlaps else None).sequence(steps)
     if unknown := sorted(dict(planner.options.edits).keys() - {k.name for k in thunk.prepare()}):
@@ -204,6 +219,9 @@ class _ThunkEmitter:
                 yield KernelThunk(
                     self.edited(kernel), read, tuple(written), tuple(fresh), (), phases
                 )
+            case Launch(Instruction(UnitCall(number=number)), inputs, outputs):
+                given, made = tuple(self.places(inputs)), tuple(self.places(outputs))
+                yield KernelThunk(UNIT, given, made, (), (number,))
             case Launch(x, inputs, outputs) if not isinstance(x.op, ops.Sort):
                 yield from host_thunks(x, self.places(inputs), self.places(outputs))
             case Launch(x, inputs, outputs, scratch):

@@ -15,9 +15,10 @@ from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.ops.collective import Send, Start
 from xlapy.hlo.ops.transfer import Transfer
+from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.shape import Shape, leaf_range, leaves
 
-STEPS = ops.Fusion, Transfer, ops.Sort, ops.While, ops.Conditional, ops.AfterAll
+STEPS = ops.Fusion, Transfer, UnitCall, ops.Sort, ops.While, ops.Conditional, ops.AfterAll
 
 
 def runs_on_host(op: ops.Op) -> bool:

@@ -10,7 +10,6 @@ XLA counterpart: the CPU runtime's ThunkExecutor.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from xlapy.codegen.cpu.target import cores, target_machine
+from xlapy.codegen.identity import identity
 from xlapy.program import (
     MAX_ARGUMENTS,
     ConditionalThunk,
@@ -38,7 +38,7 @@ CHUNKS_PER_CORE = 8
 
 
 def symbol_of(kernel: Kernel) -> str:
-    return f"kernel_{hashlib.sha256(kernel.source.encode()).hexdigest()[:24]}"
+    return f"kernel_{identity(kernel.source)[:24]}"
 
 
 def chunks(kernel: Kernel) -> int:
@@ -53,7 +53,7 @@ def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> lis
     for number, segment in enumerate(program.segments):
         driver.record(f"run_{number}", segment)
     return [
-        *binaries.values(),
+        *{symbol_of(kernel): code for kernel, code in binaries.items()}.values(),
         target_machine(target, 0).emit_object(llvm.parse_assembly(str(driver.module))),
     ]
 

@@ -187,6 +187,7 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     writes = _nested_writes(planned) if planned else _writes(region, plan, write_sweep, stages)
     evaluated: dict[tuple[Instruction, Index], list[Read]] = {}
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
+    checked: set[Index] = set()
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
     columns: list[Instruction] = []
@@ -197,6 +198,12 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         if x not in region.members:
             loads[x][index] = None
         elif (x, index) not in evaluated:
+            if index in checked and not planned and isinstance(x.op, ops.Pointwise):
+                # Most instructions come this short way.
+                evaluated[x, index] = wanted = reads(x, index).operands
+                pending += wanted
+                _check_size(len(evaluated), ())
+                continue
             swept: Index = ()
             if isinstance(x.op, ops.Scatter):
                 raise NoPlanError("a scatter can only be the root of its kernel")
@@ -233,7 +240,8 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
             operands, loaded = reads(x, index, swept)
             evaluated[x, index] = operands + [source for _, source in loaded]
             pending += evaluated[x, index]
-            _check_size(region, len(evaluated), index)
+            _check_size(len(evaluated), index)
+            checked.add(index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
     if isinstance(plan, ProductPlan) and not reached:
@@ -303,7 +311,7 @@ def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
     return x.array.dims == plan.dims and index == plan.positions[0]
 
 
-def _check_size(region: Region, evaluations: int, index: Index) -> None:
+def _check_size(evaluations: int, index: Index) -> None:
     if evaluations > MAX_EVALUATIONS:
         raise NoPlanError(f"the kernel would evaluate more than {MAX_EVALUATIONS} values")
     if any(i.divisions > MAX_DIVISIONS for i in index):
@@ -332,7 +340,7 @@ def _depths(region: Region, heroes: set[Instruction]) -> dict[Instruction, int]:
     """For each member, how many of the team's reductions lead to it in a chain, itself included."""
     depths: dict[Instruction, int] = {}
     for x in region.ordered:
-        depths[x] = max((depths.get(y, 0) for y in x.operands), default=0) + (x in heroes)
+        depths[x] = max([0, *[depths.get(y, 0) for y in x.operands]]) + (x in heroes)
     return depths
 
 
