@@ -28,6 +28,7 @@ import xlapy.explain
 from xlapy.program import FIRST_ARGUMENT, KernelThunk, SequentialThunk
 from xlapy.runtime.backends import get_backend
 from xlapy.runtime.build import build_kernels
+from xlapy.runtime.workers import Workers
 
 LAUNCHES = 20
 FLUSH = """or { a = u32[] parameter(0) b = u32[] parameter(1) c = u32[] or(a, b) }
@@ -51,7 +52,8 @@ def measure(name: str, turn: Any) -> list[Row]:
     # It claims to write everything, so that nothing runs beside it.
     every = dict.fromkeys(s for thunk in program.thunk.launches() for s in thunk.outputs)
     flush = replace(flush, inputs=(source,), outputs=(target, *every))
-    cubins = build_kernels([*backend.prepare(program), flush.kernel], backend)
+    with Workers(backend) as workers:
+        cubins = build_kernels([*backend.prepare(program), flush.kernel], workers)
     arrays = jax.tree.leaves(workload.make_inputs("gpu"))
     sizes = {s.allocation: s.size for t in (*program.thunk.launches(), flush) for s in t.buffers}
     rest = range(FIRST_ARGUMENT + len(arrays), target.allocation + 1)

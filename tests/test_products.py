@@ -209,7 +209,7 @@ def test_an_operand_may_come_from_any_op(check, prologue):
 
 
 def test_a_long_sweep_with_few_results_is_split(check):
-    x, y = whole(16, 2048, dtype=BF16), whole(2048, 64, dtype=BF16)
+    x, y = whole(16, 4096, dtype=BF16), whole(4096, 64, dtype=BF16)
     kernels = check(lambda x, y: jax.nn.relu(x @ y), x, y, processors=132)
     assert len(kernels) == 2
     assert kernels[0].name.startswith("dot")

@@ -39,7 +39,7 @@ def test_a_traced_loop_gives_the_same_result(backend):
     def doubling(x):
         return xlapy.while_loop(lambda y: y.sum() < 1000, lambda y: y * 2, x)
 
-    function = xlapy.jit(doubling, backend=backend)
+    function = xlapy.jit(doubling, backend=backend, options=xlapy.Options(disable=["fuse_loops"]))
     with trace.record() as recorded:
         np.testing.assert_array_equal(function(np.ones(5, np.float32)), [256] * 5)
     assert sum(event.category == "kernel" for event in recorded.events) >= 8

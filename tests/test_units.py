@@ -161,6 +161,18 @@ def test_a_tag_that_cannot_be_a_boundary_is_ignored():
     check(hlo(body, before=before), whole(8))
 
 
+def test_a_unit_may_call_back_to_the_host():
+    seen = []
+
+    @xlapy.compilation_unit
+    def noted(x):
+        xlapy.io_callback(lambda y: seen.append(int(y)), None, x)
+        return x + 1
+
+    assert xlapy.jit(lambda x: noted(noted(x)), backend="sim")(np.int32(3)) == 5
+    assert seen == [3, 4]
+
+
 def test_kernels_that_differ_only_in_names_are_built_once():
     def text(a, b, size=8):
         return hlo(f"{a} = f32[{size}] parameter(0); {b} = f32[{size}] sine({a})")

@@ -19,10 +19,12 @@ from functools import cache
 from xlapy.hlo import ops
 from xlapy.hlo.fingerprint import fingerprints
 from xlapy.hlo.graph import Alias, Computation, Instruction, Module
+from xlapy.hlo.ops.collective import ReplicaId
 from xlapy.hlo.ops.transfer import Transfer
 from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.shape import Shape, TupleShape, leaf_range, leaves
 from xlapy.passes.call_inliner import check_inlined_size
+from xlapy.passes.dataflow import runs_on_host
 
 _TAG = re.compile(r'[{,]\s*compilation_unit\s*=\s*"((?:[^"\\]|\\.)*)"')
 
@@ -47,7 +49,10 @@ def unit_name(x: Instruction) -> str | None:
 
 def split_units(module: Module) -> list[Unit]:
     """Each distinct unit, callees first, and last what is left of `module`."""
-    if all(unit_name(x) is None for x in module.instructions()):
+    every = module.instructions()
+    # Ranks and the host follow one order of events, which only the whole program has.
+    is_whole = any(runs_on_host(x.op) or isinstance(x.op, ReplicaId) for x in every)
+    if is_whole or all(unit_name(x) is None for x in every):
         return [Unit(module)]
     check_inlined_size(module)  # Linking repeats a unit's launches for each call.
     splitter = _Splitter(module)

@@ -47,6 +47,7 @@ from xlapy.runtime.workers import Workers
 
 SHORTEST_SECONDS = 5e-6  # A shorter kernel is mostly its launch, whatever its plan.
 SMALLEST_SHARE = 0.02
+NOISE = 0.02  # By how much a rival must beat the cost model's own choice.
 SECONDS_TO_BUILD = 8.0  # A question's candidates, on one core.
 MOST_BYTES = 4 << 30  # Of any array of a piece, since the reference stores them all.
 RED_ZONE, RED = 1 << 16, 0xFF  # As a float the pattern is NaN, so reading it shows too.
@@ -168,7 +169,10 @@ class Autotuner:
                 warnings.warn(message, RejectedCandidateWarning, stacklevel=2)
             else:
                 times[name] = self.backend.time(runner, bench.blocks, flush)
-        return min(times, key=times.__getitem__, default=next(iter(rivals)))
+        first = next(iter(rivals))
+        return min(
+            times, key=lambda name: times[name] * (1 + NOISE * (name != first)), default=first
+        )
 
 
 def _bytes(piece: Module) -> int:
