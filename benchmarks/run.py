@@ -30,6 +30,7 @@ from attention import ATTENTION
 from loops import LOOPS
 from operations import OPERATIONS
 from products import PRODUCTS
+from unplanned import UNPLANNED
 from workloads import WORKLOADS, Size, Workload
 
 SUITES = {
@@ -38,8 +39,9 @@ SUITES = {
     "products": PRODUCTS,
     "attention": ATTENTION,
     "loops": LOOPS,
+    "unplanned": UNPLANNED,
 }
-EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION | LOOPS
+EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION | LOOPS | UNPLANNED
 TORCH_MODES = "default", "reduce-overhead"
 SLOW_TO_COMPILE = "adam", "gpt2_decode", "gpt2_block_train", "lstm_scan", "heat_loop"
 

@@ -90,8 +90,8 @@ def _emit(
         task[:0] = [
             *["release_next_kernel()"] * overlap.releases,
             *(
-                f"prefetch({emitter.buffers[x]}, {x.array.nbytes}, block, {plan.blocks})"
-                for x in overlap.prefetched
+                f"prefetch({emitter.buffers[x]}, {size}, block, {overlap.prefetching_blocks})"
+                for x, size in overlap.prefetched.items()
             ),
             *emitter.code.preamble.render(),
             "wait_for_earlier_kernels()",

@@ -10,6 +10,7 @@ That hides the launch and the first trip to memory, which are most of a short ke
 XLA counterpart: programmatic dependent launch (PDL).
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ FEWEST_PREFETCHED_BYTES = 1 << 10
 class Overlap(NamedTuple):
     settled: list[Instruction]  # The inputs that no earlier kernel writes.
     preloaded: list[Instruction]
-    prefetched: list[Instruction]
+    prefetched: dict[Instruction, int]  # How many bytes of each.
+    prefetching_blocks: int
     releases: bool
 
 
@@ -53,11 +55,13 @@ def plan_overlap(
     is_resident = is_one_wave(estimate.work, device)
     settled = [x for x, is_settled in inputs.items() if is_settled]
     preloaded = preloadable(accesses, settled) if is_resident else []
-    prefetched = [
-        x
+    # A kernel of several waves fetches the start of a large operand, if it has to wait at all.
+    most = device.l2_size // 8 if is_resident else math.inf if None in inputs.values() else 0
+    prefetched = {
+        x: min(x.array.nbytes, device.l2_size // 3)
         for x, is_settled in inputs.items()
         if is_settled is not None and x not in preloaded
-        if FEWEST_PREFETCHED_BYTES <= x.array.nbytes <= device.l2_size // 8
-        if is_resident and is_read_whole(x, accesses)
-    ]
-    return Overlap(settled, preloaded, prefetched, is_resident)
+        if FEWEST_PREFETCHED_BYTES <= x.array.nbytes <= most and is_read_whole(x, accesses)
+    }
+    blocks = estimate.work.blocks if is_resident else device.processors
+    return Overlap(settled, preloaded, prefetched, blocks, is_resident)
