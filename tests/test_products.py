@@ -216,6 +216,17 @@ def test_a_long_sweep_with_few_results_is_split(check):
     assert kernels[0].blocks > 4
 
 
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3)])
+def test_the_gradient_of_a_filter_is_split_too(check, stride, dilation):
+    def gradient(x, w):
+        form = (stride, 1), ((1, 2), (0, 1)), None, (dilation, 1), ("NHWC", "HWIO", "NHWC")
+        y, pullback = jax.vjp(lambda w: jax.lax.conv_general_dilated(x, w, *form), w)
+        return pullback(jnp.ones_like(y).at[:, 1].set(-1))[0]
+
+    kernels = check(gradient, whole(16, 33, 18, 4), whole(3, 2, 4, 8), processors=132)
+    assert not any("convolution" in kernel.source for kernel in kernels)
+
+
 def with_gradients(layout, stride, groups=1):
     def convolve(x, w):
         strides = stride, stride

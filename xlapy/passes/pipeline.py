@@ -44,6 +44,7 @@ from xlapy.passes.rewrite import Match, rewrite
 from xlapy.passes.sparse_dot import recognise_sparse_dot
 from xlapy.passes.split_dots import plausible_parts, split_dot
 from xlapy.passes.split_reductions import split_reduction
+from xlapy.passes.unfold_convolution import unfold_convolution
 from xlapy.passes.unroll_loops import annotate_trip_counts, unroll_loops
 from xlapy.passes.zero_sized import remove_empty_work
 
@@ -118,6 +119,7 @@ class Pipeline:
         prepare = partial(prepare_operands, device=planner.device)
         pack = [partial(match, device=planner.device) for match in (pack_dot, pack_convolution)]
         unroll = partial(unroll_loops, device=planner.device)
+        unfold = partial(unfold_convolution, device=planner.device)
         hoist = _everywhere(partial(self.remake_loops, hoist_invariants))
         self.passes = [
             Pass(
@@ -142,6 +144,7 @@ class Pipeline:
                 "prepare_operands",
                 _in_kernels(partial(self.rewrite_outside_nests, matches=[prepare])),
             ),
+            Pass("unfold_convolutions", _in_kernels(partial(rewrite, matches=[unfold]))),
             Pass("split_dots", self.split_dots),
             Pass(
                 "split_reductions",

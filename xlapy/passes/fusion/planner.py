@@ -50,7 +50,7 @@ from xlapy.passes.fusion.slabs import PANEL
 from xlapy.passes.fusion.work import KernelWork, count_work, preloadable, unreshaped
 from xlapy.program import MAX_ARGUMENTS
 
-MAX_PIECES = 4
+MAX_PIECES = 12
 PATCH_ROWS = 4
 VECTORS_AT_ONCE = 4  # On a CPU: independent work hides the latency of each instruction.
 MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.

@@ -28,7 +28,8 @@ from typing import Literal
 from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
-from xlapy.passes.fusion.accesses import updated_operands
+from xlapy.passes.fusion.accesses import last_product, updated_operands
+from xlapy.passes.fusion.dot_plan import DotPlan
 from xlapy.passes.fusion.kernel_graph import KernelGraph, Node, inputs_of, outputs_of
 from xlapy.passes.fusion.nests.proposals import propose_nests
 from xlapy.passes.fusion.planner import Estimate, Planner
@@ -36,6 +37,7 @@ from xlapy.passes.fusion.plans import UpdatePlan
 from xlapy.passes.fusion.reads import is_free, is_fusible
 from xlapy.passes.fusion.region import NoPlanError, Region
 
+LAST = 1e-6  # Scales a priority to below all others.
 MAX_SIBLINGS = 8  # How many other readers of an array a kernel is tried with.
 CROWD = 12  # With more producers or consumers than this, a kernel is not repriced at each step.
 NEAR_GUESS = 0.9  # A step that is this close to its old priority keeps its turn.
@@ -145,8 +147,8 @@ class PriorityFusion:
             del self.entries[tier, region]
             step = self._best(tier, region)
             expected = -negated_gain * (NEAR_GUESS if (tier, region) in self.rough else 1)
-            if step is not None and step.gain < expected:
-                self._push(tier, region, step.gain)  # It was queued on a guess.
+            if step is not None and self._priority(step) < expected:
+                self._push(tier, region, self._priority(step))  # It was queued on a guess.
             elif step is not None:
                 self._take(step)
         regions = [node for node in self.kernels if isinstance(node, Region)]
@@ -162,9 +164,21 @@ class PriorityFusion:
             self.rough.discard((0, region))
             self.entries.pop((0, region), None)
             if (step := self._best(0, region)) is not None:
-                self._push(0, region, step.gain)
+                self._push(0, region, self._priority(step))
         # Pricing the second kind of step waits until it is wanted, as most regions never last.
         self._push(1, region, float("inf"))
+
+    def _priority(self, step: Step) -> float:
+        """A tiled product takes its prologue last, when that is whole and has found no other home.
+
+        Else it would swallow an activation op by op, which the product before it does for less.
+        """
+        members = step.before[0].members if step.decision.kind == "producer" else frozenset()
+        products = (
+            last_product(x) for x in step.after if isinstance(self.estimates[x].plan, DotPlan)
+        )
+        is_arithmetic = any(isinstance(x.op, ops.Elementwise) for x in members)
+        return step.gain * (LAST if is_arithmetic and not members.issuperset(products) else 1)
 
     def _push(self, tier: int, region: Region, gain: float) -> None:
         self.entries[tier, region] = serial = next(self.serial)
