@@ -13,6 +13,7 @@ from jax import lax
 from support import COMPILED, HAS_GPU, check, lowered, normal, whole
 
 import xlapy
+import xlapy.explain
 from xlapy.device import A100
 from xlapy.errors import KernelFaultError
 from xlapy.hlo import ops
@@ -82,6 +83,17 @@ def viterbi(emissions, transitions):
     return lax.scan(step, emissions[0], emissions)
 
 
+def running_products(x):
+    return lax.fori_loop(1, len(x), lambda i, x: x.at[i].set(jnp.tanh(x[i] * x[i - 1]) + 1), x)
+
+
+def bounded_walk(steps):
+    def step(x, move):
+        return lax.cond(move[0] > 0, lambda: x + move, lambda: x / 2), None
+
+    return lax.scan(step, steps[0], steps)[0]
+
+
 def collatz(n):
     def step(state):
         return jnp.where(state[0] % 2, 3 * state[0] + 1, state[0] // 2), state[1] + 1
@@ -98,6 +110,8 @@ PROGRAMS = {
     "one point": (lorenz, normal(3)),
     "solver": (conjugate_gradients, normal(120, 120), normal(120)),
     "argmax": (viterbi, whole(4, 5, 12), whole(12, 12)),
+    "element by element": (running_products, normal(30)),
+    "branch": (bounded_walk, normal(9, 40)),
     "no turn": (collatz, np.int32(1)),
     "unknown turns": (collatz, np.int32(6)),
 }
@@ -110,6 +124,16 @@ def test_a_loop_that_fits_on_chip_is_one_kernel(name, backend):
     executable = check(lowered(function, *arguments), *arguments, backend=backend, tolerance=2e-6)
     assert len(loop_kernels(executable)) == 1
     assert not executable.program.thunk.has_control_flow
+
+
+def test_a_loop_in_one_kernel_is_explained():
+    _, *arguments = PROGRAMS["lstm"]
+    story = xlapy.explain.explain(lowered(lstm, *arguments))
+    phases = [report for report in story.kernels if report.source.startswith('"""A loop of')]
+    (loop,) = (x.op for x in story.module.entry.graph if isinstance(x.op, ops.While))
+    assert 0.5 < sum(report.seconds for report in phases) / loop.grid.seconds <= 1
+    first, second = (x.name for x in story.stages[0].module.instructions() if x.op.opcode == "tanh")
+    assert "share the kernel" in str(story.why(first, second))
 
 
 def test_a_gpu_without_clusters_takes_a_block():
@@ -161,6 +185,8 @@ STEPS = {
     "scanned": lambda x, y, w, i: x + w[i],
     "gather": lambda x, y, w, i: jnp.take_along_axis(x, y.astype(int) % x.shape[1], 1),
     "update": lambda x, y, w, i: lax.dynamic_update_slice(x, y[:, :1], (0, i)),
+    "set": lambda x, y, w, i: x.at[:, 3 * i - 2].add(y[:, 0]),
+    "branch": lambda x, y, w, i: lax.switch(i, [lambda: x + y, lambda: y, lambda: -x]),
     "swap": lambda x, y, w, i: y,
     "constant": lambda x, y, w, i: x + np.arange(x.shape[1], dtype=x.dtype) ** 2,
 }

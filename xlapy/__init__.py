@@ -11,10 +11,8 @@ Array([2., 4., 6.], dtype=float32)
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from xlapy import indexing
 from xlapy.compiler import compile, device_put, parse
 from xlapy.errors import XlapyError
-from xlapy.frontend.jit import from_jax, jit
 from xlapy.options import Options
 from xlapy.runtime.array import Array
 from xlapy.runtime.executable import Executable
@@ -22,9 +20,10 @@ from xlapy.runtime.foreign import share as asarray
 from xlapy.runtime.ranks.job import process_count, process_index
 
 if TYPE_CHECKING:
-    from xlapy import collectives, random
+    from xlapy import collectives, indexing, random
     from xlapy.frontend.callbacks import debug_print, io_callback, pure_callback, with_callbacks
     from xlapy.frontend.control import cond, scan, while_loop
+    from xlapy.frontend.jit import from_jax, jit
     from xlapy.frontend.transforms import grad, stop_gradient, value_and_grad, vmap
     from xlapy.frontend.units import compilation_unit
 
@@ -59,18 +58,21 @@ __all__ = [
 ]
 
 
+# A warm start needs none of these, and most of them would import networkx.
+_LAZY = {
+    "frontend.callbacks": ("debug_print", "io_callback", "pure_callback", "with_callbacks"),
+    "frontend.control": ("cond", "scan", "while_loop"),
+    "frontend.jit": ("from_jax", "jit"),
+    "frontend.transforms": ("grad", "stop_gradient", "value_and_grad", "vmap"),
+    "frontend.units": ("compilation_unit",),
+}
+
+
 def __getattr__(name: str) -> Any:
-    """These names need networkx, which `import xlapy` and a warm start do without."""
-    if name in ("collectives", "random"):
+    if name in ("collectives", "indexing", "random"):
         return importlib.import_module(f"xlapy.{name}")
-    if name in ("debug_print", "io_callback", "pure_callback", "with_callbacks"):
-        return getattr(importlib.import_module("xlapy.frontend.callbacks"), name)
-    if name in ("cond", "scan", "while_loop"):
-        return getattr(importlib.import_module("xlapy.frontend.control"), name)
-    if name in ("grad", "stop_gradient", "value_and_grad", "vmap"):
-        return getattr(importlib.import_module("xlapy.frontend.transforms"), name)
-    if name == "compilation_unit":
-        return importlib.import_module("xlapy.frontend.units").compilation_unit
+    for module in (module for module, names in _LAZY.items() if name in names):
+        return globals().setdefault(name, getattr(importlib.import_module(f"xlapy.{module}"), name))
     raise AttributeError(f"module 'xlapy' has no attribute {name!r}")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -18,8 +19,10 @@ from xlapy.hlo.graph import Instruction, Module
 from xlapy.lowering import Lowering
 from xlapy.options import Options
 from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
-from xlapy.passes.fusion.region import Region
-from xlapy.passes.pipeline import kernel_computations
+from xlapy.passes.fusion.region import NoPlanError, Region
+from xlapy.passes.loops.fuse_loops import phase_queue
+from xlapy.passes.loops.planner import PhasePlanner
+from xlapy.passes.pipeline import fused_loops, kernel_computations
 from xlapy.runtime.backends import get_backend
 
 
@@ -75,12 +78,16 @@ class Explanation:
 
     @cached_property
     def kernels(self) -> list[KernelReport]:
-        """One for each fusion, in the order of their launches."""
+        """One for each fusion, in the order of their launches. Several may share a kernel."""
         fusions = {x.name: x for x in self.module.instructions() if isinstance(x.op, ops.Fusion)}
+        planners = {
+            op.body: PhasePlanner(op.body, op.grid, self.planner)
+            for _, op in fused_loops(self.module)
+        }
         return [
-            KernelReport(fusions[name], thunk.kernel, self.planner)
+            KernelReport(x, thunk.kernel, planners.get(x.parent, self.planner))
             for thunk in self.program.thunk.launches()
-            for name in thunk.fusions
+            for x in map(fusions.__getitem__, thunk.fusions)
         ]
 
     @cached_property
@@ -88,7 +95,13 @@ class Explanation:
         """The fusion of each computation, run again so that its graph stays as it was."""
         before = next(a for a, b in itertools.pairwise(self.stages) if b.name == "priority_fusion")
         queues, fuel = [], self.planner.options.fusion_fuel
-        for computation in kernel_computations(before.module.copy()):
+        module = before.module.copy()
+        self.planner.expect_overlap(module.entry)
+        for _, op in fused_loops(module):
+            with suppress(NoPlanError):
+                queues.append(phase_queue(op.body, op.grid, self.planner))
+                queues[-1].run()
+        for computation in kernel_computations(module):
             computation.renumber()
             queues.append(PriorityFusion(computation, self.planner, fuel))
             queues[-1].run()

@@ -3,7 +3,7 @@
     a = f(x); b = g(a); c = h(y)    ->    (a, c) = f(x) beside h(y); b = g(a)
 
 Each keeps its own plan and takes its own range of blocks. This runs after buffer assignment, when
-updates in place and copies are known. A kernel moves up to the last launch that it can join.
+updates in place and copies are known. A kernel joins the earliest recent launch that it can.
 
 XLA counterpart: HorizontalLoopFusion, which flattens and concatenates the outputs instead.
 """
@@ -65,7 +65,7 @@ def fuse_horizontally(steps: list[Step], price: Price, device: DeviceDescription
         after = max(conflicts + [last_read.get(b, -1) for b in written])
         slot = len(slots)
         if _is_short(estimate, device):
-            for other in (n for n in list(joinable)[: -MOST_TRIED - 1 : -1] if n > after):
+            for other in (n for n in list(joinable)[-MOST_TRIED:] if n > after):
                 # It must not hold up a launch that others wait for.
                 if after > ready[other] and other < first_late:
                     continue

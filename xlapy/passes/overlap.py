@@ -15,8 +15,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from xlapy.device import DeviceDescription
-from xlapy.hlo import ops
-from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.graph import Instruction
 from xlapy.passes.fusion.accesses import Accesses
 from xlapy.passes.fusion.cost_model import is_one_wave
 from xlapy.passes.fusion.planner import Estimate
@@ -32,14 +31,6 @@ class Overlap(NamedTuple):
     prefetched: dict[Instruction, int]  # How many bytes of each.
     prefetching_blocks: int
     releases: bool
-
-
-def arguments(entry: Computation) -> set[Instruction]:
-    found = set(entry.parameters)
-    for x in entry.post_order():
-        if isinstance(x.op, ops.GetTupleElement) and x.operands[0] in found:
-            found.add(x)
-    return found
 
 
 def plan_overlap(

@@ -36,7 +36,6 @@ from xlapy.passes.fusion.priority_fusion import Decision, PriorityFusion
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.loop_state import hoist_invariants
 from xlapy.passes.loops.fuse_loops import choose_grids, fuse_phases
-from xlapy.passes.overlap import arguments
 from xlapy.passes.pack_dots import pack_convolution, pack_dot
 from xlapy.passes.prepare_operands import prepare_operands
 from xlapy.passes.prepare_softmax import prepare_softmax
@@ -72,7 +71,7 @@ def _everywhere(run: Callable[[Computation], object]) -> Callable[[Module], obje
     return lambda module: [run(computation) for computation in module.computations()]
 
 
-def _fused_loops(module: Module) -> list[tuple[Instruction, ops.While]]:
+def fused_loops(module: Module) -> list[tuple[Instruction, ops.While]]:
     every = (x for computation in kernel_computations(module) for x in computation.graph)
     return [(x, x.op) for x in every if isinstance(x.op, ops.While) and x.op.grid]
 
@@ -83,7 +82,7 @@ def _in_kernels(
     """`phases` takes in the bodies of the loops that are one kernel."""
 
     def run_all(module: Module) -> None:
-        bodies = [op.body for _, op in _fused_loops(module) if phases]
+        bodies = [op.body for _, op in fused_loops(module) if phases]
         for computation in kernel_computations(module) + bodies:
             run(computation)
 
@@ -273,14 +272,13 @@ class Pipeline:
 
     def fuse(self, module: Module) -> None:
         fuel = self.planner.options.fusion_fuel
-        for x, op in _fused_loops(module):
+        for x, op in fused_loops(module):
             try:
                 self.decisions += fuse_phases(body := op.body.copy(), op.grid, self.planner)[1]
                 x.op = replace(op, body=body)
             except NoPlanError:  # A later pass has changed the body.
                 x.op = replace(op, grid=None)
-        if self.planner.device.is_hopper and "overlap" not in self.disabled:
-            self.planner.settled |= arguments(module.entry)
+        self.planner.expect_overlap(module.entry)
         for computation in kernel_computations(module):
             computation.renumber()
             fusion = PriorityFusion(computation, self.planner, fuel)
@@ -288,6 +286,6 @@ class Pipeline:
             self.decisions += fusion.decisions
             fuel = fusion.fuel
         names = UniqueNames()  # Traces and reports tell launches apart by these.
-        phases = (x for _, op in _fused_loops(module) for x in op.body.post_order())
+        phases = (x for _, op in fused_loops(module) for x in op.body.post_order())
         for x in (*self._instructions(module), *phases):
             x.name = names(x) if isinstance(x.op, ops.Fusion | ops.While) else x.name

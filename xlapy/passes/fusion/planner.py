@@ -94,6 +94,13 @@ class Planner:
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
 
+    def expect_overlap(self, entry: Computation) -> None:
+        if self.device.is_hopper and "overlap" not in self.options.disable:
+            self.settled.update(entry.parameters)
+            for x in entry.post_order():
+                if isinstance(x.op, ops.GetTupleElement) and x.operands[0] in self.settled:
+                    self.settled.add(x)
+
     def plan(self, region: Region) -> Estimate:
         """Raises `NoPlanError` if no schedule can run the region."""
         structure = self._structure(region)

@@ -17,7 +17,7 @@ from dataclasses import replace
 from xlapy.errors import UnsupportedError
 from xlapy.hlo import builder, ops
 from xlapy.hlo.element_type import PRED
-from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.shape import leaves
 from xlapy.passes.canonicalize_control_flow import canonicalize_control_flow
 from xlapy.passes.fusion.outline import outline
@@ -27,6 +27,7 @@ from xlapy.passes.fusion.reads import is_fusible
 from xlapy.passes.fusion.region import NoPlanError
 from xlapy.passes.fusion.work import unreshaped
 from xlapy.passes.loop_state import (
+    STRUCTURE,
     carry,
     invariants,
     is_plain,
@@ -42,6 +43,8 @@ from xlapy.passes.loops.planner import (
     spare_registers,
 )
 from xlapy.passes.loops.residence import Residence
+from xlapy.passes.loops.straighten import conditional_to_select, single_scatter_to_update
+from xlapy.passes.rewrite import rewrite
 from xlapy.passes.unroll_loops import trip_count
 from xlapy.program import MAX_ARGUMENTS
 
@@ -61,8 +64,10 @@ def choose_grids(
         loop = carry(x.operands[0], op, _carried_in(op.body), with_test=True)
         rotated = loop.op
         assert isinstance(rotated, ops.While)
+        rewrite(rotated.body, [conditional_to_select, single_scatter_to_update])
         simplify(rotated.body)
-        grid = min(_trials(rotated.body, planner), key=lambda grid: grid.seconds, default=None)
+        trials = _trials(rotated.body, planner) if is_plain(rotated) else ()
+        grid = min(trials, key=lambda grid: grid.seconds, default=None)
         if grid and _beats_launches(grid.seconds, x, op, planner):
             loop.op, loop.name = replace(rotated, grid=grid, trip_count=trip_count(x, op)), x.name
             substitute(x, loop)
@@ -71,10 +76,12 @@ def choose_grids(
 
 
 def _may_fuse(op: ops.While) -> bool:
-    instructions = [*op.body.graph, *op.condition.graph]
+    instructions = [x for callee in op.computations for x in Module("", callee).instructions()]
+    kinds = *STRUCTURE, ops.Conditional
+    is_pure = all(is_fusible(x) or isinstance(x.op, kinds) for x in instructions)
     types = {shape.dtype for x in instructions for shape in leaves(x.shape)}
     are_bytes = all(dtype.bits >= 8 or dtype is PRED for dtype in types)
-    return len(instructions) <= MAX_BODY and is_plain(op) and are_bytes
+    return len(instructions) <= MAX_BODY and is_pure and are_bytes
 
 
 def _carried_in(body: Computation) -> list[Instruction]:
@@ -104,7 +111,8 @@ def _trials(body: Computation, planner: Planner) -> Iterator[Grid]:
 
 def _beats_launches(seconds: float, x: Instruction, op: ops.While, planner: Planner) -> bool:
     launch = planner.device.launch_cost
-    test = LAUNCHES_A_TEST * launch * (trip_count(x, op) is None)
+    branches = sum(isinstance(y.op, ops.Conditional) for y in op.body.graph)
+    test = LAUNCHES_A_TEST * launch * (2 * branches + (trip_count(x, op) is None))
     if seconds <= test + OVERLAPPED * launch:
         return True
     body = op.body.copy()
@@ -117,15 +125,7 @@ def _beats_launches(seconds: float, x: Instruction, op: ops.While, planner: Plan
 
 def fuse_phases(body: Computation, grid: Grid, planner: Planner) -> tuple[float, list[Decision]]:
     """Outlines the phases of a body, and prices a turn. A `NoPlanError` leaves it of no use."""
-    if not isinstance(body.root.op, ops.Tuple):
-        raise NoPlanError("its body changes nothing")
-    _give_each_result_a_phase(body)
-    body.renumber()
-    try:
-        fusion = PriorityFusion(body, PhasePlanner(body, grid, planner), None)
-    except UnsupportedError as error:
-        raise NoPlanError(str(error)) from None
-    planned = fusion.run()
+    planned = (fusion := phase_queue(body, grid, planner)).run()
     held = sum(estimate.work.registers - WORKING_REGISTERS for _, estimate in planned)
     if len(planned) > MAX_PHASES or held > spare_registers(grid, planner):
         raise NoPlanError("it would not fit one kernel")
@@ -138,6 +138,17 @@ def fuse_phases(body: Computation, grid: Grid, planner: Planner) -> tuple[float,
         raise NoPlanError(f"it would need {residence.shared_bytes} bytes of shared memory")
     sending = sum(sending_clocks(home) for home in residence.shared) / planner.device.clock
     return sum(estimate.seconds for _, estimate in planned) + sending, fusion.decisions
+
+
+def phase_queue(body: Computation, grid: Grid, planner: Planner) -> PriorityFusion:
+    if not isinstance(body.root.op, ops.Tuple):
+        raise NoPlanError("its body changes nothing")
+    _give_each_result_a_phase(body)
+    body.renumber()
+    try:
+        return PriorityFusion(body, PhasePlanner(body, grid, planner), None)
+    except UnsupportedError as error:
+        raise NoPlanError(str(error)) from None
 
 
 def _give_each_result_a_phase(body: Computation) -> None:

@@ -17,6 +17,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.indexing import Index
 from xlapy.passes.fusion.accesses import Accesses, geometry, trace_accesses, updater
@@ -63,6 +64,10 @@ class PhasePlanner(Planner):
     def __init__(self, body: Computation, grid: Grid, outer: Planner) -> None:
         super().__init__(outer.device, outer.options)
         self.grid, self.invariants, self.fuses_nests = grid, invariants(body), False
+        for x in body.graph:  # If it is fused already, as when it is explained.
+            if isinstance(x.op, ops.Fusion):
+                pairs = zip(x.op.callee.parameters, x.operands, strict=True)
+                self.invariants.update([own for own, given in pairs if given in self.invariants])
 
     def _structure(self, region: Region) -> Hashable:
         fixed = tuple(x in self.invariants for x in region.inputs)
