@@ -321,3 +321,17 @@ def option_greeks(shocks: Array) -> Tree:
         return jax.nn.relu(paths.mean(1) - 100).mean()
 
     return jax.value_and_grad(price, (0, 1))(100.0, 0.2)
+
+
+@program(lambda n: (integers((100 * n, 57), jnp.int32, 0, 4), indices(4, 100 * n, 61)), (10, 100))
+def edit_distance(words: Array, others: Array) -> Array:
+    def distance(word: Array, other: Array) -> Array:
+        places = jnp.arange(len(other) + 1)
+
+        def step(row: Array, letter: Array) -> tuple[Array, None]:
+            kept = jnp.minimum(row[1:] + 1, row[:-1] + (other != letter))
+            return lax.cummin(jnp.append(row[0] + 1, kept) - places) + places, None
+
+        return lax.scan(step, places, word)[0][-1]
+
+    return jax.vmap(distance)(words, others)

@@ -2,7 +2,7 @@
 
     if block < 32:
         scale(block, thread, x, out)
-    elif block < 40:
+    else:
         shift(block - 32, thread, y, out_1)
 
 Launches of one kernel share its function. Like any function of the kernel language, it is run
@@ -49,12 +49,20 @@ def _as_function(kernel: Kernel, name: str) -> _Function:
     return _Function(name, [*header, *indented(inner), *lines[start + 1 :], "", ""], parameters)
 
 
+def _dispatch(calls: list[tuple[int, list[str]]]) -> list[str]:
+    """Each call comes with its first block. Every thread has to find its own, so this bisects."""
+    if (middle := len(calls) // 2) == 0:
+        return calls[0][1]
+    lower, upper = (indented(_dispatch(half)) for half in (calls[:middle], calls[middle:]))
+    return [f"if block < {calls[middle][0]}:", *lower, "else:", *upper]
+
+
 def side_by_side(thunks: Sequence[KernelThunk]) -> KernelThunk:
     names, kernels = Names(), [thunk.kernel for thunk in thunks]
     own, threads = names("side_by_side"), max(kernel.threads for kernel in kernels)
     functions = {k: _as_function(k, names(k.name)) for k in dict.fromkeys(kernels)}
     parameters: dict[tuple[Slice, str], str] = {}
-    body, first = [f"{x} = s32(cuda.{x}Idx.x)" for x in ("block", "thread")], 0
+    calls, first = [], 0
     for thunk in thunks:
         kernel, function = thunk.kernel, functions[thunk.kernel]
         arguments = ["block" + f" - {first}" * bool(first), "thread"]
@@ -64,8 +72,9 @@ def side_by_side(thunks: Sequence[KernelThunk]) -> KernelThunk:
         call = [f"{function.name}({', '.join(arguments)})"]
         if kernel.threads < threads:
             call = [f"if thread < {kernel.threads}:", *indented(call)]
-        body += [f"{'elif' if first else 'if'} block < {first + kernel.blocks}:", *indented(call)]
+        calls.append((first, call))
         first += kernel.blocks
+    body = [*(f"{x} = s32(cuda.{x}Idx.x)" for x in ("block", "thread")), *_dispatch(calls)]
     read = [key for key in parameters if not key[1].startswith("Output")]
     written = [key for key in parameters if key not in read]
     lines = [

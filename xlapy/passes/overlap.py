@@ -10,7 +10,6 @@ That hides the launch and the first trip to memory, which are most of a short ke
 XLA counterpart: programmatic dependent launch (PDL).
 """
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -46,13 +45,15 @@ def plan_overlap(
     is_resident = is_one_wave(estimate.work, device)
     settled = [x for x, is_settled in inputs.items() if is_settled]
     preloaded = preloadable(accesses, settled) if is_resident else []
-    # A kernel of several waves fetches the start of a large operand, if it has to wait at all.
-    most = device.l2_size // 8 if is_resident else math.inf if None in inputs.values() else 0
-    prefetched = {
-        x: min(x.array.nbytes, device.l2_size // 3)
-        for x, is_settled in inputs.items()
-        if is_settled is not None and x not in preloaded
-        if FEWEST_PREFETCHED_BYTES <= x.array.nbytes <= most and is_read_whole(x, accesses)
-    }
+    most = device.l2_size // 3
+
+    def is_wanted(x: Instruction) -> bool:
+        if is_resident:
+            return FEWEST_PREFETCHED_BYTES <= x.array.nbytes <= device.l2_size // 8
+        # A kernel of several waves fetches the start of a large operand, if it has to wait at all.
+        return x.array.nbytes > most and x in settled and None in inputs.values()
+
+    given = (x for x in inputs if inputs[x] is not None and x not in preloaded and is_wanted(x))
+    prefetched = {x: min(x.array.nbytes, most) for x in given if is_read_whole(x, accesses)}
     blocks = estimate.work.blocks if is_resident else device.processors
     return Overlap(settled, preloaded, prefetched, blocks, is_resident)

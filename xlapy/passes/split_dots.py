@@ -21,6 +21,7 @@ from xlapy.passes.split_reductions import cut, equal_parts, team_parts
 
 CACHED_LENGTH = 512
 SHORTEST_PART = 256
+OPERAND_SHARE = 16
 SINGLE_STEP = 3072  # The longest sweep that a block of the skinny schedule holds at once.
 
 
@@ -48,8 +49,11 @@ def plausible_parts(x: Instruction, device: DeviceDescription) -> list[int]:
     is_short = length < 2048 or (length <= SINGLE_STEP and min(lines) <= MOST_SKINNY_LINES)
     longest = 1 if is_short else length // max(SHORTEST_PART, 4 * min(lines))
     usual = min(device.processors * (8 if is_staged else 1) // tiles, longest)
-    rivals = (min(device.processors * n // tiles, length // SHORTEST_PART) for n in (0, 1, 2, 4))
-    counts = (equal_parts(length, most, PANEL) if most > 1 else 1 for most in (usual, *rivals))
+    # Nor may a rival take much more memory for its sums than the usual count does.
+    affordable = max(usual, (lhs.nbytes + rhs.nbytes) // OPERAND_SHARE // (4 * x.array.size))
+    most = min(length // SHORTEST_PART, affordable)
+    rivals = (min(device.processors * n // tiles, most) for n in (0, 1, 2, 4))
+    counts = (equal_parts(length, n, PANEL) if n > 1 else 1 for n in (usual, *rivals))
     return list(dict.fromkeys(counts))
 
 

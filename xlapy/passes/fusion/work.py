@@ -348,6 +348,8 @@ def _with_pipeline(work: KernelWork, accesses: Accesses, plan: DotPlan) -> Kerne
     # A copy is waited for some steps after it began, but a prologue waits for its loads at once.
     computed = [s.slab.lines for s in accesses.staged if not s.source and not s.boxes]
     waits = plan.steps * (1.5 if computed else 1 / plan.ahead)
+    # The totals leave no registers in which a sweep of the prologue could overlap its loads.
+    waits += (work.round_trips - 1) * (LOADS_IN_FLIGHT - 1)
     totals = tall * wide // plan.threads * plan.total_type.bits // 32
     work = replace(
         work,
