@@ -30,6 +30,7 @@ from xlapy.hlo import ops
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import last_product, updated_operands
 from xlapy.passes.fusion.dot_plan import DotPlan
+from xlapy.passes.fusion.dot_planner import suits_dot_schedule
 from xlapy.passes.fusion.kernel_graph import KernelGraph, Node, inputs_of, outputs_of
 from xlapy.passes.fusion.nests.proposals import propose_nests
 from xlapy.passes.fusion.planner import Estimate, Planner
@@ -95,6 +96,18 @@ def _seed(outputs: list[Instruction]) -> Region:
     return Region(frozenset(members), tuple(outputs))
 
 
+def _epilogues(computation: Computation, planner: Planner) -> set[Instruction]:
+    """The arithmetic that follows, element for element, from a tiled product."""
+    reached = set[Instruction]()
+    for x in computation.post_order():
+        follows = isinstance(x.op, ops.Pointwise | ops.Reshape) and not reached.isdisjoint(
+            x.operands
+        )
+        if follows or suits_dot_schedule(x, planner.device):
+            reached.add(x)
+    return {x for x in reached if isinstance(x.op, ops.Elementwise)}
+
+
 class PriorityFusion:
     def __init__(self, computation: Computation, planner: Planner, fuel: int | None) -> None:
         self.planner, self.fuel = planner, fuel
@@ -109,6 +122,7 @@ class PriorityFusion:
         self.postponed: dict[Region, None] = {}  # Their crowds of consumers are still merging.
         self.serial = itertools.count()
         self.root = computation.root
+        self.epilogues = _epilogues(computation, planner)
         self._start(computation)
         worklist = (planner.options.worklist or default_worklist)(computation)
         for node in dict.fromkeys(self.kernels.writer.get(x) for x in worklist):
@@ -177,8 +191,8 @@ class PriorityFusion:
         products = (
             last_product(x) for x in step.after if isinstance(self.estimates[x].plan, DotPlan)
         )
-        is_arithmetic = any(isinstance(x.op, ops.Elementwise) for x in members)
-        return step.gain * (LAST if is_arithmetic and not members.issuperset(products) else 1)
+        could_move = not self.epilogues.isdisjoint(members)
+        return step.gain * (LAST if could_move and not members.issuperset(products) else 1)
 
     def _push(self, tier: int, region: Region, gain: float) -> None:
         self.entries[tier, region] = serial = next(self.serial)
