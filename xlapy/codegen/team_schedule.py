@@ -79,7 +79,7 @@ class TeamSchedule:
                 _combine_across_team(emitter, plan, totals, scope)
             for total in totals:
                 scope.values[total.x, total.index] = total.finish()
-        emit_writes(emitter, single, self.outputs, scope)
+        emit_writes(emitter, single, self.outputs, scope, plan.team)
 
     def _sweep(self, scope: Scope, sweep: int, totals: list[Totals], writes: list[Write]) -> None:
         emitter, plan, position = self.emitter, self.plan, self.plan.swept(sweep)
@@ -157,7 +157,7 @@ class TeamSchedule:
             self._row(body, [])
             for total in columns:
                 emitter.run(total.accumulate(unflatten(plan.turn, swept_dims(total.x)), (), body))
-            emit_writes(emitter, of_rows, self.outputs, body)
+            emit_writes(emitter, of_rows, self.outputs, body, plan.team)
             if sum(map(bool, self.accesses.stages)) == 1:
                 body.add("cuda.syncthreads()", "Before the partial totals are overwritten.")
         for total in columns:

@@ -143,6 +143,11 @@ class Accesses:
 
         own = (w for w in self.writes if x in w.outputs and x.array.dtype.bits >= 8)
         written = {place(x.array.dtype, w.offset, w.where) for w in own}
+        if written and isinstance(plan, TeamPlan) and x.array.size == plan.results:
+            # The whole team reads what its first member writes, after a barrier.
+            written = {
+                place(x.array.dtype, *locate(unflatten(plan.kept, x.array.dims), x.array.dims))
+            }
         return all(
             place(shape.dtype, *locate(index, shape.dims)) in written for shape, index in read
         )
