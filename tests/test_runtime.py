@@ -163,6 +163,19 @@ def test_donated_state_and_loop_state_are_updated_in_place():
     assert executable.program.temporary_bytes < table.nbytes / 10
 
 
+@on_compiled_backends
+@pytest.mark.parametrize(
+    ("dims", "axis"), [((700, 5), 0), ((37, 3000), 1), ((3, 70, 5), 1), ((9, 3, 40), 2)]
+)
+def test_a_donated_array_takes_a_sum_in_place(backend, dims, axis):
+    def step(bias, x):
+        return bias - (x * jnp.expand_dims(bias, axis)).sum(axis)
+
+    arguments = whole(*np.delete(dims, axis)), whole(*dims)
+    executable = check(lowered(step, *arguments, donate_argnums=0), *arguments, backend=backend)
+    assert "copy" not in [kernel.name for kernel in executable.kernels]
+
+
 def test_temporaries_share_memory():
     def chain(x):
         for _ in range(8):
