@@ -71,6 +71,34 @@ def test_containers_keywords_and_python_numbers_pass_as_in_python():
         assert_agree(got, function(*arguments, **keywords)[0])
 
 
+@pytest.mark.parametrize("jit", [xlapy.jit, xlapy.from_jax])
+def test_a_call_is_never_mistaken_for_an_earlier_one_that_is_nested_like_it(jit):
+    def function(tree, *, last=None):
+        leaves = [x for x in jax.tree.leaves((tree, last)) if not isinstance(x, str)]
+        return sum(x * 3**n for n, x in enumerate(leaves)), str(jax.tree.structure(tree))
+
+    compiled, pair = jit(function, backend="interpreter"), namedtuple("pair", "a b")
+    a, b = X, np.flip(X)
+    trees = [
+        *({"b": a, "a": b}, {"a": a, "b": b}, {"b": a, "c": b}, {"b": a, "a": b[0]}),
+        *([a, b], (a, b), pair(a, b), [a, b, a], [a, [b]], [a, None], [a, "text"], [a, "other"]),
+    ]
+    for count, latest in enumerate(trees, 1):  # Its outline meets all the earlier trees.
+        for tree in latest, *trees[:count]:
+            (got, name), (expected, own) = compiled(tree), function(tree)
+            assert_agree(got, expected)
+            assert name == own
+    for last in a, b, None, "text", a:
+        assert_agree(compiled([a], last=last)[0], function([a], last=last)[0])
+
+
+def test_a_repeated_call_with_containers_and_settings_flattens_nothing():
+    function = traced(lambda p, n, act: act(p["w"][0][:n]), static_argnums=1)
+    function({"w": [X], "b": None}, 2, act=np.abs)
+    function._flatten = None
+    assert_agree(function({"w": [-X], "b": None}, 2, act=np.abs), abs(X[:2]))
+
+
 def test_a_static_argument_counts_by_its_exact_value_however_it_is_passed():
     function, traces = counting(lambda x, y: np.copysign(x * y[0], y[0]), static_argnames="y")
     x, values = np.int8([1, 2]), [(1,), (1.0,), (True,), (0.0,), (-0.0,), [2]]

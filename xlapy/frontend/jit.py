@@ -6,8 +6,9 @@
 >>> centre(np.float32([1, 2, 6]))
 Array([-2., -1.,  3.], dtype=float32)
 
-A call takes the shortest of three paths. Plain arrays by position need one dictionary lookup.
-Containers and keywords are flattened first. Other libraries' arrays must also be borrowed.
+A call takes the shortest path that it can. Plain arrays by position need one dictionary lookup.
+Containers, keywords and settings are first taken apart by the latest `Outline`, or else flattened.
+Other libraries' arrays must also be borrowed.
 
 JAX counterpart: jax.jit.
 """
@@ -29,6 +30,7 @@ from xlapy.errors import ArgumentError
 from xlapy.frontend import trees
 from xlapy.frontend.calling import Convention, Run, Write
 from xlapy.frontend.context import TRACES, is_tracing
+from xlapy.frontend.outline import Outline
 from xlapy.frontend.signature import Static, abstract, prepared, quick_key
 from xlapy.options import Options
 from xlapy.runtime.executable import Executable
@@ -124,12 +126,16 @@ class Jitted:
         self._compiled: dict[Call, tuple[Executable, Run]] = {}
         self._by_quick_key: dict[Any, Run] = {}
         self._flat: dict[Any, Run] = {}
+        self._outline: Outline | None = None
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if TRACES and is_tracing():
             return self._inline(arguments, keywords)
         if self._flat and not keywords and (run := self._flat.get(quick_key(arguments))):
             return run(arguments)
+        leaves = outline.leaves(arguments, keywords) if (outline := self._outline) else None
+        if outline and leaves and (run := outline.runs.get(quick_key(leaves))):
+            return run(leaves)
         is_plain = not (keywords or self._has_static)  # Then there is less to flatten.
         leaves, tree = self._flatten(arguments) if is_plain else self._leaves(arguments, keywords)
         if run := self._by_quick_key.get((is_plain, tree, quick_key(leaves))):
@@ -137,10 +143,12 @@ class Jitted:
         ready, marks = self._prepared(leaves, arguments, keywords), self._marks(leaves)
         key = is_plain, tree, quick_key(ready), *marks
         if key not in self._by_quick_key:
-            self._by_quick_key[key] = self._compile(self._signature(arguments, keywords))[1]
+            run = self._by_quick_key[key] = self._compile(self._signature(arguments, keywords))[1]
             is_flat = len(ready) == len(arguments) and all(map(operator.is_, ready, arguments))
             if is_plain and is_flat:
-                self._flat[quick_key(ready)] = self._by_quick_key[key]
+                self._flat[quick_key(ready)] = run
+            elif not marks:
+                self._learn_outline(arguments, keywords, quick_key(ready), run)
         return self._by_quick_key[key](ready)
 
     def lower(self, /, *arguments: Any, **keywords: Any) -> Module:
@@ -160,6 +168,13 @@ class Jitted:
 
     def _inline(self, arguments: Any, keywords: Any) -> Any:
         return self._function(*arguments, **keywords)
+
+    def _learn_outline(self, arguments: Any, keywords: Any, key: Any, run: Run) -> None:
+        outline = Outline.of(*self._static.map(_static_if, arguments, keywords), self._flatten)
+        # The keys differ if a leaf had to be converted, or is a container of another kind.
+        if quick_key(outline.leaves(arguments, keywords) or ()) == key:
+            self._outline = outline = known if (known := self._outline) == outline else outline
+            outline.runs[key] = run
 
     def _leaves(self, arguments: Any, keywords: Any) -> tuple[list[Any], Any]:
         if self._has_static:

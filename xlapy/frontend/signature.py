@@ -23,6 +23,7 @@ from xlapy.runtime.array import Array
 from xlapy.runtime.foreign import borrow
 
 NUMBERS = bool, int, float, complex
+_CONTAINERS, _INEXACT = (tuple, list, dict), (float, complex, np.inexact, slice)
 
 
 class Abstract(NamedTuple):
@@ -51,11 +52,10 @@ class Static:
 
 def _exactly(value: Any) -> Any:
     """To Python 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently."""
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, _CONTAINERS):
         leaves, tree = trees.flatten(value)
         return (tree, *map(_exactly, leaves)) if not tree.is_leaf() else (type(value), value)
-    is_inexact = isinstance(value, float | complex | np.inexact | slice)
-    return type(value), repr(value) if is_inexact else value
+    return type(value), repr(value) if isinstance(value, _INEXACT) else value
 
 
 def is_always_static(x: Any) -> bool:
