@@ -20,6 +20,7 @@ from numpy_cases import (
     types_for,
 )
 from scipy import special
+from support import assert_same
 
 import xlapy
 from xlapy.frontend.dispatch import FUNCTIONS
@@ -70,6 +71,21 @@ def test_a_ufunc_agrees_with_numpy(ufunc, kinds, seed):
         assert_agree(
             function(*inputs), expected, ulps=8, scaled=ufunc.__name__.startswith("logadd")
         )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [("f2", "interpreter"), ("f4", "cpu"), ("f8", "interpreter")]
+)
+def test_frexp_and_ldexp_are_exact_from_subnormals_to_overflow(dtype, backend):
+    def function(x, exponent):
+        return *np.frexp(x), np.ldexp(x, exponent)
+
+    rng, reach = np.random.default_rng(0), 3 * np.finfo(dtype).maxexp
+    x = np.frombuffer(rng.bytes(40_000), dtype)
+    arguments = x, rng.integers(-reach, reach, x.size)
+    assert_same(
+        map(np.asarray, traced(function, backend)(*arguments)), in_numpy(function, *arguments)
+    )
 
 
 @pytest.mark.parametrize("ufunc", OF_SCIPY, ids=by_name)

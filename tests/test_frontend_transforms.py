@@ -82,6 +82,8 @@ def check_batching(function, members, mapped, reference=None):
 def test_the_gradient_of_a_ufunc_is_its_slope(ufunc, seed):
     rng = np.random.default_rng(seed)
     inputs = [np.append(rng.uniform(0.1, 0.9, 6), rng.normal(0, 2, 12)) for _ in range(ufunc.nin)]
+    if ufunc is np.ldexp:
+        inputs[1] = inputs[1].astype(int)
     is_defined = np.isfinite(np.atleast_2d(in_numpy(ufunc, *inputs))).all(0)
     arrays = {name: x[is_defined] for name, x in zip("xy", inputs, strict=False)}
     if ufunc is np.nextafter:  # It is made of bits, and has no gradient.

@@ -23,7 +23,7 @@ from scipy import special
 
 from xlapy.frontend.context import refusal
 from xlapy.frontend.tracer import Tracer
-from xlapy.passes.expanders.random_bits import _threefry
+from xlapy.passes.expanders.random_bits import threefry
 
 __all__ = ["bernoulli", "bits", "fold_in", "integers", "key", "normal", "split", "uniform"]
 
@@ -45,7 +45,7 @@ def _scrambled(key: Any, counters: Any) -> tuple[Any, Any]:
         raise refusal(f"a key is two u32, not {key!r}.", "Make one with xlapy.random.key(seed).")
     low = counters.astype(np.uint32)
     high = low * 0 if counters.size <= 2**32 else (counters >> 32).astype(np.uint32)
-    return _threefry((key[0], key[1]), (high, low))
+    return threefry((key[0], key[1]), (high, low))
 
 
 def _positions(key: Any, shape: Any) -> Any:

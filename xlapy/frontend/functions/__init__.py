@@ -3,6 +3,7 @@
 from xlapy.frontend.functions import (  # noqa: F401
     calculus,
     creation,
+    digits,
     elementwise,
     indexing,
     joining,

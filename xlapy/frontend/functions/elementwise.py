@@ -34,7 +34,7 @@ from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.reduction import simple_combiner
 from xlapy.runtime.operators import COMPARISONS
 
-_OPCODES: dict[Any, str] = {
+OPCODES: dict[Any, str] = {
     np.add: "add", np.subtract: "subtract", np.multiply: "multiply", np.divide: "divide",
     np.maximum: "maximum", np.minimum: "minimum", np.negative: "negate", np.positive: "copy",
     np.fabs: "abs", np.sign: "sign", np.sqrt: "sqrt", np.cbrt: "cbrt", np.exp: "exponential",
@@ -71,7 +71,7 @@ def _compare(direction: str, x: Value, y: Value) -> Any:
     return make(ops.Compare(direction), x if direction in ("EQ", "NE") else real_only(x), y)
 
 
-UFUNCS.update({ufunc: partial(primitive, opcode) for ufunc, opcode in _OPCODES.items()})
+UFUNCS.update({ufunc: partial(primitive, opcode) for ufunc, opcode in OPCODES.items()})
 UFUNCS.update({ufunc: partial(_compare, name.upper()) for name, ufunc in COMPARISONS.items()})
 
 

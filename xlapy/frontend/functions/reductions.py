@@ -28,7 +28,7 @@ from xlapy.frontend.functions.base import (
     make,
     widened,
 )
-from xlapy.frontend.functions.elementwise import detached
+from xlapy.frontend.functions.elementwise import OPCODES, detached
 from xlapy.frontend.functions.slicing import index_type
 from xlapy.frontend.tracer import Tracer
 from xlapy.hlo import builder, ops
@@ -36,20 +36,19 @@ from xlapy.hlo.builder import compare, select
 from xlapy.hlo.graph import Instruction
 from xlapy.hlo.ops.reduction import identity_element
 
-_OPCODES: dict[Any, str] = {
-    np.add: "add", np.multiply: "multiply", np.maximum: "maximum", np.minimum: "minimum",
-    np.logical_and: "and", np.logical_or: "or", np.logical_xor: "xor", np.bitwise_and: "and",
-    np.bitwise_or: "or", np.bitwise_xor: "xor",
+_ON_BOOLS: dict[Any, Any] = {
+    np.add: np.bitwise_or, np.maximum: np.bitwise_or, np.logical_or: np.bitwise_or,
+    np.multiply: np.bitwise_and, np.minimum: np.bitwise_and, np.logical_and: np.bitwise_and,
+    np.logical_xor: np.bitwise_xor,
 }  # fmt: skip
-_LOGICAL = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 
 def _operand(ufunc: np.ufunc, x: Value, dtype: Any) -> tuple[Any, str]:
     """`x` in the type that NumPy reduces in, and the opcode for that type."""
     x = lift(x, ufunc.reduce(np.zeros(1, lift(x).dtype), dtype=dtype).dtype)
-    if ufunc not in _OPCODES:
+    if ufunc not in (*_ON_BOOLS, *_ON_BOOLS.values()):  # Only these may be taken in any order.
         raise unsupported(f"a reduction by {ufunc.__name__}")
-    return x, _LOGICAL.get(_OPCODES[ufunc], _OPCODES[ufunc]) if x.dtype == bool else _OPCODES[ufunc]
+    return x, OPCODES[_ON_BOOLS.get(ufunc, ufunc) if x.dtype == bool else ufunc]
 
 
 def _neutral(opcode: str, x: Tracer) -> Any:

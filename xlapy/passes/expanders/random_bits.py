@@ -8,6 +8,8 @@ XLA counterpart: RngBitGeneratorExpander.
 
 from __future__ import annotations
 
+from typing import Any
+
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, compare, convert, iota, make, reshape, slice_axis
 from xlapy.hlo.element_type import U32, U64, integer_type
@@ -47,7 +49,8 @@ def _interleave(parts: list[Instruction], axis: int) -> Instruction:
     return reshape(stacked, (*dims[:axis], dims[axis] * len(parts), *dims[axis + 1 :]))
 
 
-def _threefry(key: Pair, counter: Pair) -> Pair:
+def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
+    """On u32 of any kind that has Python's operators: instructions, tracers or NumPy arrays."""
     keys = [*key, key[0] ^ key[1] ^ 0x1BD11BDA]
     a, b = counter[0] + keys[0], counter[1] + keys[1]
     for group in range(5):
@@ -66,7 +69,7 @@ def _threefry_bits(state: list[Instruction], shape: Shape) -> tuple[list[Instruc
     size = dims[axis]
     dims[axis] = size if shape.dtype.bits == 64 else (size + 1) // 2
     count = Shape(U64, tuple(dims)).size
-    words = _threefry(_split(key), _split(reshape(iota(key, [count], 0, U64), dims) + start))
+    words = threefry(_split(key), _split(reshape(iota(key, [count], 0, U64), dims) + start))
     bits = (
         _join(*words)
         if shape.dtype.bits == 64
