@@ -27,9 +27,10 @@ from xlapy.program import (
     WhileThunk,
 )
 
-I8, I32, I64 = map(ir.IntType, (8, 32, 64))
+I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
 ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, I64.as_pointer()])
 PARALLEL = ir.FunctionType(ir.VoidType(), [ENTRY.as_pointer(), I64.as_pointer(), I64, I64])
+INTERRUPTED = ir.FunctionType(I32, [I64.as_pointer()])
 
 SECONDS_PER_CHUNK = 5e-6  # Less than this does not pay for moving its data to another core.
 CHUNKS_PER_CORE = 8
@@ -63,6 +64,10 @@ class _Driver:
         self.builder, (self.allocations,) = ir.IRBuilder(run.append_basic_block()), run.args
         self.parallel = ir.Function(self.module, PARALLEL, "xlapy_parallel")
         self.arguments = self.builder.alloca(I64, MAX_ARGUMENTS)
+        self.interrupted = ir.Function(self.module, INTERRUPTED, "xlapy_interrupted")
+        self.clock, self.microseconds = self.builder.alloca(I64), self.builder.alloca(I64)
+        for counter in self.clock, self.microseconds:
+            self.builder.store(I64(0), counter)
 
     def address(self, buffer: Slice) -> Any:
         start = self.builder.load(self.builder.gep(self.allocations, [I64(buffer.allocation)]))
@@ -96,8 +101,19 @@ class _Driver:
         )
         builder.position_at_end(body)
         thunk.body.initialize(self)
+        self.heed_signals(sum(launch.kernel.seconds for launch in thunk.launches()))
         builder.branch(test)
         builder.position_at_end(done)
+
+    def heed_signals(self, seconds: float) -> None:
+        """Returns after Ctrl-C. Looking takes as long as a short turn, so it is done seldom."""
+        builder = self.builder
+        spent = builder.add(builder.load(self.microseconds), I64(1 + int(seconds * 1e6)))
+        builder.store(spent, self.microseconds)
+        with builder.if_then(builder.icmp_unsigned(">", spent, I64(500)), likely=False):
+            builder.store(I64(0), self.microseconds)
+            with builder.if_then(builder.trunc(builder.call(self.interrupted, [self.clock]), I1)):
+                builder.ret_void()
 
     def branch(self, thunk: ConditionalThunk) -> None:
         builder, done = self.builder, self.builder.append_basic_block("done")

@@ -10,6 +10,12 @@
 @chunks = internal global i64 0
 
 declare i32 @sched_yield()
+declare i64 @time(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare i32 @PyErr_CheckSignals()
 
 ; Runs one chunk of the job, if any is left. A job cannot change while a chunk of it is claimed.
 define internal i1 @help() {
@@ -102,10 +108,30 @@ done:
   ret void
 }
 
-; Runs a program's driver, and keeps the workers awake meanwhile.
+; Runs Python's signal handlers once a second, and says whether one raised. `%clock` starts at 0.
+define i32 @xlapy_interrupted(ptr %clock) {
+  %before = load i64, ptr %clock
+  %now = call i64 @time(ptr null)
+  store i64 %now, ptr %clock
+  %ticked = icmp ne i64 %now, %before
+  %started = icmp ne i64 %before, 0
+  %due = and i1 %ticked, %started
+  br i1 %due, label %ask, label %no
+ask:
+  %state = call i32 @PyGILState_Ensure()
+  %raised = call i32 @PyErr_CheckSignals()
+  call void @PyGILState_Release(i32 %state)
+  ret i32 %raised
+no:
+  ret i32 0
+}
+
+; Runs a program's driver without the GIL, and keeps the workers awake meanwhile.
 define void @xlapy_run(ptr %driver, ptr %allocations) {
+  %thread = call ptr @PyEval_SaveThread()
   atomicrmw add ptr @callers, i64 1 monotonic
   call void %driver(ptr %allocations)
   atomicrmw sub ptr @callers, i64 1 monotonic
+  call void @PyEval_RestoreThread(ptr %thread)
   ret void
 }

@@ -32,8 +32,10 @@ class Pool:
         self.engine = llvm.create_mcjit_compiler(module, target_machine(host(), 0))
         self.engine.finalize_object()
         address = self.engine.get_function_address
-        llvm.add_symbol("xlapy_parallel", address("xlapy_parallel"))
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address("xlapy_run"))
+        for name in "xlapy_parallel", "xlapy_interrupted":
+            llvm.add_symbol(name, address(name))
+        # As one of Python's own functions, it raises what a signal handler has raised.
+        self.run = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address("xlapy_run"))
         words = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
         self.share_out = ctypes.CFUNCTYPE(None, *words)(address("xlapy_parallel"))
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64)(address("xlapy_work"))

@@ -30,6 +30,7 @@ class CpuRunner(Runner):
         self.driver = self.engine.get_function_address("run")
         self.run_alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.driver)
         self.is_parallel = any(chunks(kernel) > 1 for kernel in program.thunk.prepare())
+        self.is_simple = not self.is_parallel and not program.thunk.has_control_flow
         self.owned = (
             HostBlock.holding(np.frombuffer(program.constants, np.uint8)),
             HostBlock(program.temporary_bytes),
@@ -43,9 +44,9 @@ class CpuRunner(Runner):
         self.table[FIRST_ARGUMENT:] = [block.address for block in blocks]
         if _timing:
             return self.thunk.execute(self)
-        if not self.is_parallel:
+        if self.is_simple:
             return self.run_alone(self.table_address)  # type: ignore[no-any-return]
-        if self.pool.sleepers:
+        if self.is_parallel and self.pool.sleepers:
             self.pool.wake()
         return self.pool.run(self.driver, self.table_address)  # type: ignore[no-any-return]
 
