@@ -106,10 +106,10 @@ class Executable:
         with self._lock:
             for form, _, pool in self._fresh:
                 blocks.append(pool.pop() if pool else form.memory(form.size))
+            for place in self._donated:  # First, since Ctrl-C may leave them half overwritten.
+                if type(x := arguments[place]) is Array:
+                    x._live = x._pool = None
             self._execute(blocks)
-        for place in self._donated:
-            if type(x := arguments[place]) is Array:
-                x._live = x._pool = None
         if self._nesting is None:
             form, place, pool = self._results[0]
             return Array(form, blocks[place], pool)
