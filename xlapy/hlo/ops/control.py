@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from xlapy.errors import ShapeError
 from xlapy.hlo import interpreter
 from xlapy.hlo.attributes import (
     AXIS,
@@ -53,7 +54,8 @@ class GetTupleElement(Structural, opcode="get-tuple-element"):
 
     def infer(self, x: AnyShape) -> AnyShape:
         elements = x.elements if isinstance(x, TupleShape) else ()
-        require(0 <= self.index < len(elements), f"{x} has no element {self.index}")
+        if not 0 <= self.index < len(elements):  # Spelling a wide tuple takes long.
+            raise ShapeError(f"{x} has no element {self.index}")
         return elements[self.index]
 
     def evaluate(self, x: tuple[Any, ...]) -> Any:
