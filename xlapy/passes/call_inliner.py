@@ -8,8 +8,7 @@ XLA counterpart: CallInliner.
 from xlapy.errors import UnsupportedError
 from xlapy.hlo.graph import Computation, Module
 from xlapy.hlo.ops import Call
-
-MAX_INSTRUCTIONS = 1_000_000
+from xlapy.limits import MAX_INSTRUCTIONS
 
 
 def inline_calls(module: Module) -> None:
