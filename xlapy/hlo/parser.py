@@ -29,9 +29,10 @@ from xlapy.hlo.attributes import COMPUTATION, COMPUTATIONS, INTEGERS
 from xlapy.hlo.builder import compare, select
 from xlapy.hlo.graph import Alias, Computation, Instruction, Module, Origin
 from xlapy.hlo.literal import parse_literal
-from xlapy.hlo.scanner import MAX_NESTING, Scanner
+from xlapy.hlo.scanner import Scanner, abridged, check_size
 from xlapy.hlo.shape import AnyShape, Shape, TupleShape
 from xlapy.hlo.verifier import verify_signature
+from xlapy.limits import MAX_NESTING
 
 KEPT_ANNOTATIONS = ("metadata", "frontend_attributes")
 IGNORED_ANNOTATIONS = ("sharding", "backend_config", "control-predecessors", "statistics", "origin")
@@ -48,6 +49,7 @@ def parse(text: str) -> Module:
     """The verified module that `text` describes. It may hold `Unsupported` ops."""
     if not isinstance(text, str):
         raise ParseError(f"expected HLO text, not {type(text).__name__}")
+    check_size(text)
     scanner = Scanner(text)
     if scanner.peek(r"module\s*(@|attributes\b|\{\s*func\.)|#\w+ = |func\.func\b"):
         text = _from_stablehlo(text[scanner.position :], scanner.line)
@@ -182,10 +184,10 @@ class _Parser:
                 op = self.op(opcode, shape, literal, operands, attributes)
                 instruction = computation.add(op, *operands, name=name)
         except XlapyError as error:
-            raise type(error)(f"line {line}: {name} = {opcode}: {error}") from None
+            raise type(error)(abridged(f"line {line}: {name} = {opcode}: {error}")) from None
         if instruction.shape != shape:
             given = f"{opcode} gives {instruction.shape}"
-            raise ShapeError(f"line {line}: {name} is declared as {shape}, but {given}")
+            raise ShapeError(abridged(f"line {line}: {name} is declared as {shape}, but {given}"))
         instruction.name, instruction.shape = name, shape
         instruction.inherit(Origin(name, line))
         instruction.annotations = {k: attributes[k] for k in KEPT_ANNOTATIONS if k in attributes}

@@ -7,7 +7,7 @@
 XLA counterpart: HloLexer.
 """
 
-import io
+import itertools
 import math
 import re
 from typing import NoReturn
@@ -15,23 +15,37 @@ from typing import NoReturn
 from xlapy.errors import ParseError
 from xlapy.hlo.element_type import BY_NAME
 from xlapy.hlo.shape import AnyShape, Shape, TupleShape
-
-MAX_NESTING = 64
-MAX_RANK = 32
-MAX_ELEMENTS = 2**48
+from xlapy.limits import MAX_CHARACTERS, MAX_ELEMENTS, MAX_INSTRUCTIONS, MAX_NESTING, MAX_RANK
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _COMMENT = r"//[^\n]*|/\*.*?\*/"
 _SPACE = re.compile(rf"(?:[\s\ufeff]++|{_COMMENT})*+", re.DOTALL)
 _NAME = re.compile(r"%?([A-Za-z_][\w.\-]*)", re.ASCII)
 _ARRAY = re.compile(r"([a-z]\w*)\[([^\[\]\n]*)\](?:\{([\d, ]*)(?::[^{}]*)?\})?", re.ASCII)
-_PIECE = re.compile(rf'{_STRING}|{_COMMENT}|[^"/()\[\]{{}}]+|.', re.DOTALL)
+_ASIDE = rf'{_STRING}|{_COMMENT}|(?:"|/\*).*'  # One that is never closed takes all the rest.
+_PIECE = re.compile(rf'{_ASIDE}|[^"/()\[\]{{}}]+|.', re.DOTALL)
+_DEFINITION = re.compile(rf"{_ASIDE}|(=)\s*+(?:\(|\w++\[)", re.DOTALL)
 _WORD = re.compile(rf"{_STRING}|[^\s,()\[\]{{}}/\"]+", re.DOTALL)
+
+
+def abridged(message: str) -> str:
+    """A message may quote the text, or a shape, and those can be of any length."""
+    return message if len(message) < 600 else f"{message[:400]} ... {message[-150:]}"
+
+
+def check_size(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        advice = "pass large constants as arguments"
+        raise ParseError(f"the text has over {MAX_CHARACTERS:,} characters; {advice}")
+    if text.count("=") > MAX_INSTRUCTIONS:
+        definitions = (found for found in _DEFINITION.finditer(text) if found[1])
+        if next(itertools.islice(definitions, MAX_INSTRUCTIONS, None), None):
+            raise ParseError(f"the text has over {MAX_INSTRUCTIONS:,} instructions")
 
 
 class Scanner:
     def __init__(self, text: str) -> None:
-        self.text, self.position = io.StringIO(text, newline=None).read(), 0  # Any line ending.
+        self.text, self.position = text.replace("\r\n", "\n").replace("\r", "\n"), 0
         self.context = ""  # What is being read, for errors.
         self._line, self._counted = 1, 0
         self._advance(0)
@@ -49,7 +63,7 @@ class Scanner:
         return self.position == len(self.text)
 
     def fail(self, message: str, line: int | None = None) -> NoReturn:
-        raise ParseError(f"line {line or self.line}: {message}")
+        raise ParseError(f"line {line or self.line}: {abridged(message)}")
 
     def expected(self, wanted: str) -> NoReturn:
         if self.at_end:

@@ -12,9 +12,11 @@ XLA counterpart: Shape and ShapeUtil.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from xlapy.hlo.element_type import ElementType
@@ -61,6 +63,11 @@ class Shape:
 class TupleShape:
     elements: tuple[AnyShape, ...]
 
+    @cached_property
+    def first_leaves(self) -> Dims:
+        """Where each element starts among the leaves, and then how many leaves there are."""
+        return (0, *itertools.accumulate(map(_count_leaves, self.elements)))
+
     def __repr__(self) -> str:
         return f"({', '.join(map(repr, self.elements))})"
 
@@ -98,9 +105,13 @@ def leaf_range(shape: AnyShape, path: Dims) -> range:
     start = 0
     for index in path:
         assert isinstance(shape, TupleShape)
-        start += sum(len(leaves(element)) for element in shape.elements[:index])
+        start += shape.first_leaves[index]
         shape = shape.elements[index]
-    return range(start, start + len(leaves(shape)))
+    return range(start, start + _count_leaves(shape))
+
+
+def _count_leaves(shape: AnyShape) -> int:
+    return 1 if isinstance(shape, Shape) else shape.first_leaves[-1]
 
 
 def one_or_tuple(shapes: Iterable[AnyShape]) -> AnyShape:

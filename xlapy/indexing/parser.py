@@ -13,9 +13,10 @@ from typing import NoReturn, TypeVar
 
 from xlapy.errors import ParseError
 from xlapy.indexing.constraints import Constraint
-from xlapy.indexing.expression import Expression, Index, Interval, Variable, constant
+from xlapy.indexing.expression import Expression, Index, Interval, Variable, add_terms, constant
+from xlapy.limits import MAX_NESTING
 
-MAX_NESTING = 64
+MAX_DIGITS = 40
 
 T = TypeVar("T")
 Variables = tuple[Variable, ...]
@@ -23,6 +24,8 @@ Variables = tuple[Variable, ...]
 
 def parse_map(text: str) -> tuple[Variables, Index, Variables, Variables, tuple[Constraint, ...]]:
     """The fields of an `IndexingMap`, in order."""
+    if not isinstance(text, str):
+        raise ParseError(f"expected the text of an indexing map, not {type(text).__name__}")
     reader = _Reader(text)
     groups = [reader.listed("(", ")", reader.name)]
     for opening, closing in "[]", "{}":
@@ -51,6 +54,7 @@ class _Reader:
         self.tokens = [*re.findall(r"->|\w+|\S", text), ""]
         self.position = 0
         self.variables: dict[str, Variable] = {}
+        self.divisions: dict[Expression, int] = {}  # How deeply each quotient or remainder nests.
 
     def fail(self, wanted: str) -> NoReturn:
         found = repr(self.tokens[self.position]) if not self.at("") else "the end"
@@ -80,7 +84,9 @@ class _Reader:
 
     def integer(self) -> int:
         sign = -1 if self.accept("-") else 1
-        return sign * int(self.matching(r"[0-9]{1,40}", "a number or a declared variable"))
+        return sign * int(
+            self.matching(rf"[0-9]{{1,{MAX_DIGITS}}}", "a number or a declared variable")
+        )
 
     def listed(self, opening: str, closing: str, item: Callable[[], T]) -> tuple[T, ...]:
         self.expect(opening)
@@ -108,10 +114,10 @@ class _Reader:
         return self.variables[name]
 
     def sum(self, depth: int = 0) -> Expression:
-        total = self.product(depth)
+        terms = [(self.product(depth), 1)]
         while sign := self.accept("+", "-"):
-            total += self.product(depth) * (1 if sign == "+" else -1)
-        return total
+            terms.append((self.product(depth), 1 if sign == "+" else -1))
+        return add_terms(terms)
 
     def product(self, depth: int) -> Expression:
         left = self.factor(depth)
@@ -122,13 +128,27 @@ class _Reader:
                 left, right = right, left
             if right.terms or (operator != "*" and right.constant == 0):
                 raise ParseError(f"indexing map: cannot take ({left}) {operator} ({right})")
-            n = right.constant
-            left = left * n if operator == "*" else left % n if operator == "mod" else left // n
+            left = self.applied(operator, left, right.constant)
         return left
 
-    def factor(self, depth: int) -> Expression:
+    def applied(self, operator: str, x: Expression, n: int) -> Expression:
+        if operator == "*":
+            factors = x.constant, *(factor for _, factor in x.terms)
+            if abs(n) * max(map(abs, factors)) >= 10**MAX_DIGITS:
+                raise ParseError(f"indexing map: a product has more than {MAX_DIGITS} digits")
+            return x * n
+        depth = 1 + max((self.divisions.get(atom, 0) for atom, _ in x.terms), default=0)
+        self.limit(depth)
+        result = x % n if operator == "mod" else x // n
+        self.divisions[result] = depth
+        return result
+
+    def limit(self, depth: int) -> None:
         if depth > MAX_NESTING:
             raise ParseError(f"indexing map: nested more than {MAX_NESTING} levels deep")
+
+    def factor(self, depth: int) -> Expression:
+        self.limit(depth)
         if self.accept("-"):
             return -self.factor(depth + 1)
         if self.accept("("):

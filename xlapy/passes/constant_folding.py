@@ -9,6 +9,8 @@ an iota costs nothing.
 XLA counterpart: HloConstantFolding.
 """
 
+import math
+
 import numpy as np
 
 from xlapy.hlo import builder, ops
@@ -38,9 +40,15 @@ def _fold(x: Instruction) -> Instruction | None:
     if isinstance(x.op, ops.Pointwise) and all(fill is not None for fill in fills):
         return builder.full(x, x.array, x.op.evaluate(*fills))
     constants = [y.op.value for y in x.operands if isinstance(y.op, ops.Constant)]
-    if (
-        len(constants) == len(x.operands)
-        and max(y.array.size for y in (x, *x.operands)) <= MAX_ELEMENTS
-    ):
+    if len(constants) == len(x.operands) and _largest_size(x) <= MAX_ELEMENTS:
         return builder.constant(x, x.op.evaluate(*constants))
     return None
+
+
+def _largest_size(x: Instruction) -> int:
+    """A window, with the padding that it slides over, can be far larger than any of the arrays."""
+    window = math.prod(
+        axis.base_dilation * max(axis.size, 1 + abs(axis.low) + abs(axis.high))
+        for axis in getattr(x.op, "window", ())
+    )
+    return max(window, *(y.array.size for y in (x, *x.operands)))

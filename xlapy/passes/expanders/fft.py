@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from xlapy.errors import UnsupportedError
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, make, reshape, slice_axis
 from xlapy.hlo.element_type import BY_NAME
 from xlapy.hlo.graph import Instruction
+from xlapy.limits import MAX_FFT_LENGTH
 
 RADIX = 16
 LARGEST_DIRECT = 64  # A prime up to this is one matrix product.
@@ -27,6 +29,8 @@ def expand_fft(x: Instruction) -> Instruction | None:
         return None
     if not x.array.size:
         return builder.full(x, x.array, 0)
+    if max(x.op.lengths) > MAX_FFT_LENGTH:
+        raise UnsupportedError(f"{x.where} transforms over {MAX_FFT_LENGTH:,} points along an axis")
     (y,), kind, last = x.operands, x.op.kind, x.op.lengths[-1]
     sign = 1 if kind.startswith("I") else -1
     y = builder.convert(y, BY_NAME[f"c{2 * y.array.dtype.real_type.bits}"])
