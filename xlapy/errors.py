@@ -33,5 +33,9 @@ class DeviceError(XlapyError):
     """The GPU or its toolkit is missing, or its driver reported a failure."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The host or the GPU has no room for an array. Later calls still work."""
+
+
 class KernelFaultError(XlapyError):
     """The simulator saw a kernel do something whose result a GPU leaves undefined."""

@@ -170,7 +170,8 @@ class Jitted:
         return self._function(*arguments, **keywords)
 
     def _learn_outline(self, arguments: Any, keywords: Any, key: Any, run: Run) -> None:
-        outline = Outline.of(*self._static.map(_static_if, arguments, keywords), self._flatten)
+        marked, named = self._static.map(_static_if, arguments, keywords)
+        outline = Outline.of(marked, named, self._flatten)
         # The keys differ if a leaf had to be converted, or is a container of another kind.
         if quick_key(outline.leaves(arguments, keywords) or ()) == key:
             self._outline = outline = known if (known := self._outline) == outline else outline

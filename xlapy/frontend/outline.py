@@ -25,7 +25,7 @@ from xlapy.frontend.signature import Static, is_always_static
 class Outline:
     """Nodes are numbered breadth first, from the tuple of arguments and the dict of keywords."""
 
-    containers: list[tuple[int, type, Any]]  # Each with its keys, or else its length.
+    containers: list[tuple[int, Any, Any]]  # Each with its keys, or else its length.
     statics: list[tuple[int, type]]
     order: list[int]  # Of the leaves.
     runs: dict[Any, Run] = field(default_factory=dict, compare=False)  # By their quick key.

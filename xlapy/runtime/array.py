@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import numpy.typing as npt
 
-from xlapy.errors import ArgumentError
+from xlapy.errors import ArgumentError, OutOfMemoryError
 from xlapy.hlo.element_type import BY_NUMPY, TOKEN, ElementType
 from xlapy.hlo.packing import pack, unpack
 from xlapy.hlo.shape import Dims, Shape
@@ -37,6 +37,7 @@ class Block:
     address: int
     kind: ClassVar[str]
     is_borrowed: ClassVar[bool] = False  # Another library's, so never to be written.
+    is_read_only = False  # Whether that library forbids anyone to write it.
 
     def __init__(self, size: int) -> None:
         raise NotImplementedError
@@ -71,7 +72,10 @@ class HostBlock(Block):
     kind = "host"
 
     def __init__(self, size: int) -> None:
-        spare = np.empty(size + 64, np.uint8)
+        try:
+            spare = np.empty(size + 64, np.uint8)
+        except MemoryError:
+            raise OutOfMemoryError(f"the host is out of memory for {size:,} more bytes") from None
         start = spare.ctypes.data
         self.address = start + -start % 64  # A vector that straddles cache lines is slower.
         self.data: Bytes = spare[self.address - start :][:size]
@@ -106,6 +110,10 @@ class LentBlock(HostBlock):
             self.address = addressof(c_char.from_buffer(data))
         except (TypeError, ValueError):
             self.address = data.ctypes.data
+
+    @property
+    def is_read_only(self) -> bool:  # type: ignore[override]
+        return not self.data.flags.writeable
 
     def read(self, size: int) -> Bytes:
         return self.data.reshape(-1).view(np.uint8)
@@ -267,7 +275,7 @@ class Array(ArrayMethods):
         block.export(stream)
         steps = dict(zip(form.order, strides(form.stored.dims), strict=True))
         in_bytes = tuple(steps[axis] * self.dtype.itemsize for axis in range(self.ndim))
-        return dlpack.Memory(block.address, form.shape, in_bytes, True, self)
+        return dlpack.Memory(block.address, form.shape, in_bytes, not block.is_read_only, self)
 
     def __dlpack__(
         self,
@@ -277,11 +285,15 @@ class Array(ArrayMethods):
         dl_device: Any = None,
         copy: Any = None,
     ) -> Any:
-        form, device = self._form, self.__dlpack_device__()
-        if form.shape.dtype.bits < 8 or dl_device not in (None, device):
+        form, own = self._form, self.__dlpack_device__()
+        device = own if dl_device is None else tuple(dl_device)
+        can_move = device == (dlpack.CPU, 0) and copy is not False
+        if form.shape.dtype.bits < 8 or not (device == own or can_move):
             raise BufferError(f"cannot export {form.shape} from {form.memory.kind} memory as asked")
-        array = Array(form, self._readable().copy(form.size)) if copy else self
-        return dlpack.export(array._memory(stream), device[0], max_version)
+        array = self.to_device("cpu") if device != own else self
+        if copy and array is self:
+            array = Array(form, self._readable().copy(form.size))
+        return dlpack.export(array._memory(stream), device[0], max_version, array is not self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU if self._form.memory is HostBlock else dlpack.CUDA, 0
@@ -296,7 +308,7 @@ class Array(ArrayMethods):
             "version": 3,
             "shape": self.shape,
             "typestr": self.dtype.str,
-            "data": (memory.address if self.size else 0, False),
+            "data": (memory.address if self.size else 0, not memory.is_writable),
             "strides": memory.strides,
             "stream": 1,
         }

@@ -29,10 +29,14 @@ TOOLS = (
 MAX_BYTES = 2 << 30
 _DIGEST_BYTES = 32
 
+_unlisted: dict[Path, int] = {}  # The bytes that this process has stored since it last evicted.
+
 
 def directory() -> Path:
     root = Path(os.environ.get("XLAPY_CACHE_DIR") or platformdirs.user_cache_dir("xlapy"))
-    return root / f"entries-{os.getuid() if hasattr(os, 'getuid') else getpass.getuser()}"
+    return (
+        root.expanduser() / f"entries-{os.getuid() if hasattr(os, 'getuid') else getpass.getuser()}"
+    )
 
 
 @cache
@@ -68,7 +72,7 @@ def load(name: str) -> Any:
         blob = (folder / name).read_bytes() if _is_private(folder) else b""
         if blob[:_DIGEST_BYTES] == _checksum(name, blob[_DIGEST_BYTES:]):
             with suppress(OSError):
-                (folder / name).touch()  # Eviction goes by last use.
+                os.utime(folder / name)  # Eviction goes by last use.
             return pickle.loads(blob[_DIGEST_BYTES:])
     return None
 
@@ -79,7 +83,7 @@ def store(name: str, value: Any) -> None:
     with suppress(OSError):
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        if _is_private(folder):
+        if _is_private(folder) and len(payload) < MAX_BYTES // 2:
             handle, temporary = tempfile.mkstemp(dir=folder)
             try:
                 with open(handle, "wb") as file:
@@ -87,13 +91,15 @@ def store(name: str, value: Any) -> None:
                 os.replace(temporary, folder / name)
             finally:
                 Path(temporary).unlink(missing_ok=True)
-            _evict_once(folder)
+            _count(folder, len(payload))
 
 
-@cache
-def _evict_once(folder: Path) -> None:
-    """Listing a large cache takes long, so a process does it only when it first adds to it."""
-    evict()
+def _count(folder: Path, added: int) -> None:
+    """Listing a large cache takes long, so a process evicts at first and then only now and then."""
+    _unlisted[folder] = _unlisted.get(folder, MAX_BYTES) + added
+    if _unlisted[folder] > MAX_BYTES // 32:
+        _unlisted[folder] = 0
+        evict(MAX_BYTES)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
@@ -105,7 +111,7 @@ def entries() -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda entry: entry[1].st_mtime)
 
 
-def evict(down_to: int = MAX_BYTES) -> None:
+def evict(down_to: int) -> None:
     listed = entries()
     total = sum(status.st_size for _, status in listed)
     for path, status in listed:

@@ -20,13 +20,13 @@ from xlapy.hlo.element_type import BY_NAME, ElementType
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.indexing.expression import strides
 
-CPU, CUDA, CUDA_MANAGED = 1, 2, 13
+CPU, CUDA, CUDA_HOST, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 11, 13
 
 _KINDS = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "pred": 6}
 _FORMATS = "f8e3m4 f8e4m3 f8e4m3b11fnuz f8e4m3fn f8e4m3fnuz f8e5m2 f8e5m2fnuz"
 _CODES = {"bf16": 4} | {name: code for code, name in enumerate(_FORMATS.split(), 7)}
 _VERSIONED_HEADER_BYTES = 32  # A version, a context, a deleter and flags come before the tensor.
-_FLAGS_OFFSET, _READ_ONLY = 24, 1
+_FLAGS_OFFSET, _READ_ONLY, _IS_COPIED = 24, 1, 2
 
 
 def _code(dtype: ElementType) -> int:
@@ -74,14 +74,6 @@ class Memory(NamedTuple):
         steps = zip(dims, self.strides or (), strides(dims), strict=False)
         return all(size == 1 or step == dense * width for size, step, dense in steps)
 
-    @property
-    def span(self) -> tuple[int, int]:
-        """The offset of the lowest byte, and the number of bytes from there to the highest."""
-        reaches = [
-            (n - 1) * step for n, step in zip(self.shape.dims, self.strides or (), strict=True)
-        ]
-        return sum(min(r, 0) for r in reaches), sum(map(abs, reaches)) + self.shape.dtype.bits // 8
-
     def as_words(self) -> Any:
         """A NumPy array on this memory, of a type as wide that NumPy's protocols can name."""
         dtype = self.shape.dtype
@@ -99,18 +91,22 @@ class Memory(NamedTuple):
         return self.as_words().view(dtype) if self.shape.size else np.empty(self.shape.dims, dtype)
 
 
-def _opened(capsule: Any) -> tuple[_TensorHeader, int | None]:
+def _opened(capsule: Any) -> tuple[_TensorHeader, ctypes.c_uint64 | None]:
     """The tensor in a capsule, and its flags if it is of a version that has them."""
     if not _is_named(capsule, b"dltensor_versioned"):
         return _TensorHeader.from_address(_pointer_in(capsule, b"dltensor")), None
     start = _pointer_in(capsule, b"dltensor_versioned")
-    flags = ctypes.c_uint64.from_address(start + _FLAGS_OFFSET).value
+    if (major := ctypes.c_uint32.from_address(start).value) != 1:  # Its layout may be another.
+        raise BufferError(f"xlapy reads version 1 of DLPack, not {major}")
+    flags = ctypes.c_uint64.from_address(start + _FLAGS_OFFSET)
     return _TensorHeader.from_address(start + _VERSIONED_HEADER_BYTES), flags
 
 
-def export(memory: Memory, device: int, max_version: Any) -> Any:
-    capsule = memory.as_words().__dlpack__(max_version=max_version)
-    tensor, _ = _opened(capsule)
+def export(memory: Memory, device: int, max_version: Any, is_copied: bool) -> Any:
+    capsule = memory._replace(is_writable=True).as_words().__dlpack__(max_version=max_version)
+    tensor, flags = _opened(capsule)
+    if flags is not None:
+        flags.value = _READ_ONLY * (not memory.is_writable) | _IS_COPIED * is_copied
     tensor.device_type, tensor.code = device, _code(memory.shape.dtype)
     return capsule
 
@@ -127,5 +123,6 @@ def memory_of(x: Any, stream: int | None) -> Memory:
     shape, steps = Shape(dtype, tuple(tensor.shape[: tensor.ndim])), None
     if tensor.strides:
         steps = tuple(step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim])
-    is_writable = flags is not None and not flags & _READ_ONLY
+    # A host array from before DLPack had flags may be immutable, and `jit` would write to it.
+    is_writable = tensor.device_type != CPU if flags is None else not flags.value & _READ_ONLY
     return Memory((tensor.data or 0) + tensor.byte_offset, shape, steps, is_writable, capsule)

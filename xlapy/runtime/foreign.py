@@ -2,13 +2,14 @@
 
 Host memory becomes a NumPy array. GPU memory becomes an `Array`, after xlapy's stream has been made
 to wait for the work that fills it. Kernels need their operands dense and aligned, so any other GPU
-array is copied.
+array is copied there.
 
 XLA counterpart: DLPackManagedTensorToBuffer and CudaArrayInterfaceToBuffer.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from xlapy.hlo.element_type import BY_NUMPY
 from xlapy.hlo.shape import Shape
 from xlapy.program import ALIGNMENT
 from xlapy.runtime import dlpack
-from xlapy.runtime.array import Array, HostBlock, as_numpy, form_of, put
+from xlapy.runtime.array import Array, HostBlock, as_numpy, form_of
 from xlapy.runtime.dlpack import Memory
+from xlapy.runtime.strided import dense_copy
 
 
 def borrow(x: Any) -> Any:
@@ -52,16 +54,17 @@ def share(array: Any) -> Array:
 
 def _from_dlpack(x: Any) -> Any:
     kind, number = x.__dlpack_device__()
-    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+    if kind in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.ROCM_HOST):
         try:
             values = np.asarray(x)  # This is quicker, and its library checks more.
         except TypeError:  # PyTorch has no NumPy type for bf16.
             values = np.empty(0, object)
         return values if values.dtype in BY_NUMPY else dlpack.memory_of(x, None).as_numpy()
+    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        raise BufferError(f"it is on a device of DLPack's type {kind}; move it to the host")
     from xlapy.runtime.cuda.driver import gpu
 
-    if number:
-        raise BufferError(f"it is on GPU {number}, and xlapy uses GPU 0")
+    _require_first_gpu(number)
     return _on_gpu(dlpack.memory_of(x, int(gpu().activate().stream)))
 
 
@@ -71,21 +74,30 @@ def _from_cuda_interface(x: Any, interface: dict[str, Any]) -> Array:
     dtype = np.dtype(interface["typestr"])
     if dtype not in BY_NUMPY or interface.get("mask") is not None or interface.get("stream") == 0:
         raise BufferError("its __cuda_array_interface__ has a mask, stream 0 or an unknown type")
-    gpu().activate().wait_for(interface.get("stream"))
-    shape = Shape(BY_NUMPY[dtype], tuple(interface["shape"]))
-    return _on_gpu(Memory(interface["data"][0], shape, interface.get("strides"), True, x))
+    shape, (address, is_read_only) = (
+        Shape(BY_NUMPY[dtype], (*interface["shape"],)),
+        interface["data"],
+    )
+    device, stream = gpu().activate(), interface.get("stream")
+    if shape.size:
+        _require_first_gpu(device.holder_of(address))
+    device.wait_for(stream)
+    return _on_gpu(Memory(address, shape, interface.get("strides"), not is_read_only, x), stream)
 
 
-def _on_gpu(memory: Memory) -> Array:
+def _require_first_gpu(number: int) -> None:
+    if number:
+        raise BufferError(f"it is on GPU {number}, and xlapy uses GPU 0")
+
+
+def _on_gpu(memory: Memory, stream: int | None = None) -> Array:
     from xlapy.runtime.cuda.driver import BorrowedBlock, CudaBlock
 
     form = form_of(memory.shape, CudaBlock)
+    block_at = partial(BorrowedBlock, memory=memory, stream=stream)
     if not form.size:
         return Array(form, CudaBlock(0))
-    if memory.is_dense:
-        block = BorrowedBlock(memory.address, memory.owner)
-        return Array(form, block.copy(form.size) if memory.address % ALIGNMENT else block)
-    # NumPy picks the elements out of a copy of all the bytes between the first and the last.
-    start, size = memory.span
-    data = BorrowedBlock(memory.address + start, memory.owner).read(size)
-    return put(memory._replace(address=data.ctypes.data - start, owner=data).as_numpy(), CudaBlock)
+    if not memory.is_dense:
+        return dense_copy(memory, "cuda", block_at)
+    block = block_at(memory.address)
+    return Array(form, block.copy(form.size) if memory.address % ALIGNMENT else block)

@@ -8,6 +8,7 @@ XLA counterpart: StreamExecutor.
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections import deque
@@ -18,9 +19,10 @@ from typing import Any, Self
 import numpy as np
 
 from xlapy.device import A100, H100, DeviceDescription
-from xlapy.errors import DeviceError
+from xlapy.errors import DeviceError, OutOfMemoryError
 from xlapy.program import ALIGNMENT
 from xlapy.runtime.array import Block, Bytes
+from xlapy.runtime.dlpack import Memory
 
 try:
     from cuda.bindings import driver as cu
@@ -30,13 +32,14 @@ except ImportError as error:
 __all__ = ["BorrowedBlock", "CudaBlock", "check", "cu", "gpu"]
 
 OLDEST_DRIVER = 13000  # CUDA 13.0.
-SMALL_BYTES = 8
+NUMBER_BYTES = 8
+UPLOAD_BYTES, UPLOADS = 1 << 16, 64  # How large, and how many, the copies that nobody waits for.
 
 
 def check(outcome: tuple[Any, ...]) -> Any:
     """What a driver call returns after its status, which must be success."""
     if outcome[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise DeviceError("the GPU is out of memory")
+        raise OutOfMemoryError("the GPU is out of memory")
     if outcome[0]:
         raise DeviceError(f"the CUDA driver reported {outcome[0].name}")
     return outcome[1] if len(outcome) == 2 else outcome[1:]
@@ -60,7 +63,8 @@ class Gpu:
         # Not a non-blocking stream, so it is ordered with other libraries' default stream.
         self.stream = check(cu.cuStreamCreate(0))
         self.borrowed: deque[tuple[Any, Any]] = deque()  # Owners, each after its last use's event.
-        self.returning = threading.Lock()
+        self.uploads: list[bytes] = []  # The sources of queued copies.
+        self.returning, self.uploading = threading.Lock(), threading.Lock()
 
     def attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -70,6 +74,36 @@ class Gpu:
         """Makes the context current, which is a state of each thread."""
         cu.cuCtxSetCurrent(self.context)
         return self
+
+    def holder_of(self, address: int) -> int:
+        """The number of the GPU whose memory has an address."""
+        ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(check(cu.cuPointerGetAttribute(ordinal, address)))
+
+    def allocate(self, size: int) -> int:
+        try:
+            return int(check(cu.cuMemAllocAsync(size, self.stream)))
+        except OutOfMemoryError:  # Python's collector does not know that the GPU is full.
+            gc.collect()
+            self.synchronize()
+        try:
+            return int(check(cu.cuMemAllocAsync(size, self.stream)))
+        except OutOfMemoryError as error:
+            free = check(cu.cuMemGetInfo())[0]
+            raise OutOfMemoryError(f"{error} for {size:,} more bytes; {free:,} are free") from None
+
+    def upload(self, address: int, data: bytes) -> None:
+        """Queues a copy, and keeps its source until some later wait."""
+        with self.uploading:
+            self.uploads.append(data)
+            check(cu.cuMemcpyHtoDAsync(address, data, len(data), self.stream))
+            if len(self.uploads) >= UPLOADS:
+                check(cu.cuStreamSynchronize(self.stream))
+                self.uploads.clear()
+
+    def synchronize(self) -> None:
+        check(cu.cuStreamSynchronize(self.activate().stream))
+        self.return_borrowed()
 
     def wait_for(self, stream: int | None) -> None:
         """Makes our stream wait for the work that is queued on another."""
@@ -111,9 +145,13 @@ def _order(earlier: Any, later: Any) -> None:
     check(cu.cuEventDestroy(event))
 
 
+_gpu, _creation = cache(Gpu), threading.Lock()
+
+
 @cache
 def gpu() -> Gpu:
-    return Gpu()
+    with _creation:  # A cache alone lets two threads make one each, with a stream each.
+        return _gpu()
 
 
 class CudaBlock(Block):
@@ -125,8 +163,7 @@ class CudaBlock(Block):
         self.address, self.is_exported = 0, False
         self.gpu = gpu().activate()
         # The padding lets a vector load run past the last element.
-        padded = (size // ALIGNMENT + 1) * ALIGNMENT
-        self.address = int(check(cu.cuMemAllocAsync(padded, self.gpu.stream)))
+        self.address = self.gpu.allocate((size // ALIGNMENT + 1) * ALIGNMENT)
 
     def __del__(self, cu: Any = cu) -> None:  # Globals may be gone when the interpreter exits.
         if self.address:
@@ -144,7 +181,13 @@ class CudaBlock(Block):
 
     @classmethod
     def lending(cls, data: Bytes) -> Block:
-        return cls.holding(data) if data.size > SMALL_BYTES else _number(data.tobytes())
+        if data.size <= NUMBER_BYTES:
+            return _number(data.tobytes())
+        if data.size > UPLOAD_BYTES:
+            return cls.holding(data)
+        block = cls(data.size)
+        block.gpu.upload(block.address, data.tobytes())
+        return block
 
     def read(self, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
@@ -160,8 +203,7 @@ class CudaBlock(Block):
         return twin
 
     def wait(self) -> None:
-        check(cu.cuStreamSynchronize(self.gpu.activate().stream))
-        self.gpu.return_borrowed()
+        self.gpu.synchronize()
 
     def export(self, stream: int | None) -> None:
         self.is_exported = True
@@ -189,12 +231,14 @@ def _number(raw: bytes) -> Block:
 class BorrowedBlock(CudaBlock):
     """Another library's memory. It may reuse that at once, so the owner outlives queued kernels."""
 
-    __slots__ = ("owner",)
+    __slots__ = ("is_read_only", "owner", "stream")
 
     is_borrowed = True
 
-    def __init__(self, address: int, owner: Any) -> None:
-        self.address, self.owner, self.is_exported, self.gpu = address, owner, False, gpu()
+    def __init__(self, address: int, memory: Memory, stream: int | None) -> None:
+        """`stream` is the one that its library uses, if that is known."""
+        self.address, self.is_exported, self.gpu = address, False, gpu()
+        self.owner, self.is_read_only, self.stream = memory.owner, not memory.is_writable, stream
         self.gpu.return_borrowed()
 
     def __del__(self, cu: Any = cu, is_finalizing: Any = sys.is_finalizing) -> None:
@@ -202,4 +246,7 @@ class BorrowedBlock(CudaBlock):
             self.gpu.activate()
             if self.is_exported:
                 cu.cuCtxSynchronize()
-            self.gpu.borrowed.append((_recorded(self.gpu.stream), self.owner))
+            event = _recorded(self.gpu.stream)
+            if self.stream not in (None, 1):  # Its next work there may be to write the array.
+                cu.cuStreamWaitEvent(self.stream, event, 0)
+            self.gpu.borrowed.append((event, self.owner))
