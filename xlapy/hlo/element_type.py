@@ -47,7 +47,7 @@ class ElementType:
     @cached_property
     def limits(self) -> tuple[Any, Any]:
         """The lowest and the highest value, which are infinite where the type allows."""
-        if self.kind == "pred":
+        if self.kind in ("pred", "token"):
             return False, True
         if self.is_integer:
             info = ml_dtypes.iinfo(self.numpy)
