@@ -25,6 +25,7 @@ from xlapy.errors import UnsupportedError
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import S32, ElementType
 from xlapy.hlo.graph import Computation, Instruction
+from xlapy.hlo.ops.base import require
 from xlapy.hlo.shape import AnyShape, Shape, TupleShape
 
 Operand = Instruction | complex
@@ -214,6 +215,7 @@ def repeat(
     name: str, count: int, step: Callable[..., Sequence[Instruction]], *state: Instruction
 ) -> list[Instruction]:
     """The state after `state = step(i, *state)` for each `i` below `count`, as a `while`."""
+    require(count <= S32.limits[1], f"a {name} of {count} steps is too long; the limit is 2^31 - 1")
     start = make(ops.Tuple(), constant(state[0], 0, S32), *state)
 
     def body(carried: Instruction) -> list[Instruction]:

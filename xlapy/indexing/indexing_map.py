@@ -50,7 +50,7 @@ class IndexingMap:
     @staticmethod
     def parse(text: str) -> IndexingMap:
         """Reads XLA's syntax, which `str` prints."""
-        if text.strip() == "KNOWN EMPTY":
+        if str(text).strip() == "KNOWN EMPTY":
             return IndexingMap((), (), constraints=(_NEVER,))
         return IndexingMap(*parse_map(text))
 
