@@ -57,6 +57,7 @@ np.linalg.tensordot(a, v, axes=1) | np.vecdot(a, x) | np.linalg.vecdot(a, b, axi
 np.matvec(a, v) | np.vecmat(v, a.mT) | np.kron(x, v) | np.linalg.multi_dot([v, x.T, x, s])
 np.einsum('ijk,ilk->lij', a, b) | np.einsum('...k,jk,k', a, x, v) | np.einsum('ii->i', s) | np.einsum('ii', s)
 np.einsum('ijk,ijk,jk->j', a, b[:1], x) | np.einsum(a, [0, 1, 2], v, [2], [1]) | np.einsum('ij,k->kji', x, v)
+np.block([[s, x.T], [v, x[:, 0]]]) | np.block([v, 1]) | s[np.ix_(i[0, 0], [1, 0])] | a.sum(0, None, None, True)
 np.convolve(a.ravel(), v) | np.convolve(v, a.ravel(), 'same') | np.correlate(a.ravel(), v)
 np.correlate(v, a.ravel(), 'same') | np.correlate(v, x.ravel(), 'full') | np.diff(a, 2, 1, prepend=b)
 np.diff(a, append=v[0]) | np.trapezoid(a, dx=0.5, axis=1) | np.polyval(v, x) | np.isin(a, v)
@@ -78,7 +79,7 @@ c = np.zeros(n, a.dtype); c += v; c *= w; c | k = abs(i[0, 0, 0]) % (n - 1); c =
 REAL = """
 a // (abs(b) + 1) | divmod(a, 3) | a ** 3 | np.clip(a, b, 2) | a.clip(max=1) | np.round(a * 7, 1) | np.around(a * 7, -1)
 np.nan_to_num(np.where(p, a, np.where(b > 0, np.inf, np.nan)), posinf=9) | np.nan_to_num(np.where(p, a, -np.inf)) < -1e30
-np.sinc(a) | np.angle(a + 1j * b, True) | np.isposinf(a / b) | np.isneginf(a / b)
+np.logspace(v, w, 3, base=2) | np.max(a, 1, None, True, 1) | round(v[0] / 3, 1) | np.sinc(a) | np.angle(a + 1j * b, True) | np.isposinf(a / b) | np.isneginf(a / b)
 a.max() | np.min(a, 1, where=p, initial=1) | np.amax(a, (0, 1)) | np.amin(a, -1, keepdims=True) | np.ptp(a, 0)
 a.argmax() | np.argmin(a, 1, keepdims=True) | np.maximum.accumulate(a, 2) | np.logaddexp.reduce(a, 1)
 np.nanmax(np.where(p, a, np.nan), 0) | np.nanmin(a) | np.fmax.reduce(a) | np.nanargmax(a, 1) | np.nanargmin(a)

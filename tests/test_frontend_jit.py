@@ -1,7 +1,9 @@
 """`jit` and `from_jax` as a caller sees them: signatures, donation, writes and errors."""
 
+import copy
 import dataclasses
 import math
+import pickle
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -120,6 +122,36 @@ def test_a_method_and_a_decorator_with_settings():
 
     assert_agree(Model().apply(X), X * 3)
     assert Model.apply.__doc__ == "Scales."
+
+
+@xlapy.jit(backend="interpreter")
+def decorated(x):
+    return x + 1
+
+
+def test_a_jit_can_be_pickled_and_copied():
+    wrapped = traced(np.roll, static_argnums=1, donate_argnums=0)
+    wrapped(X, 1)
+    for twin in pickle.loads(pickle.dumps(wrapped)), copy.deepcopy(wrapped):
+        assert_agree(twin(X, 1), np.roll(X, 1))
+        assert (twin.settings, twin._donated) == (wrapped.settings, wrapped._donated)
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+def test_a_value_put_into_an_arguments_container_must_be_returned():
+    def step(state, returned):
+        state["w"][0] = state["w"][0] * 2
+        return state if returned else state["w"][0].sum()
+
+    function = traced(step, static_argnums=1)
+    assert_agree(function({"w": [X]}, True), [X * 2])
+    with pytest.raises(TraceError, match=r"step sets state\.w\.0, which its caller would not see"):
+        function({"w": [X]}, False)
+
+
+def test_a_tracer_of_jax_is_no_argument():
+    with pytest.raises(ArgumentError, match="cannot pass x"):
+        jax.jit(decorated)(X)
 
 
 def test_a_transformation_keeps_the_settings_of_a_jit():

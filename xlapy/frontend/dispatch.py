@@ -73,7 +73,7 @@ def dispatch(function: Any, arguments: Iterable[Any], keywords: Mapping[str, Any
             return FUNCTIONS[function](*arguments, **keywords)
     except TraceError:
         raise
-    except (XlapyError, ValueError, TypeError, IndexError, OverflowError) as error:
+    except (XlapyError, ValueError, TypeError, IndexError, OverflowError, RuntimeError) as error:
         shapes = " and ".join(repr(x) for x in arguments if is_traced(x))
         raise refusal(f"{name}{f' of {shapes}' * bool(shapes)}: {error}") from error
     finally:

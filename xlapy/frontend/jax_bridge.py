@@ -59,7 +59,8 @@ class _JaxJitted(Jitted):
         returned = []
 
         def flat(*arrays: Any) -> list[Any]:
-            leaves, tree = self._flatten(call.apply(self._function, arrays))
+            arguments, keywords = call.filled(arrays)
+            leaves, tree = self._flatten(self._function(*arguments, **keywords))
             returned.append((tree, [_result_leaf(x) for x in leaves]))
             return [x for x in leaves if not is_always_static(x)]
 

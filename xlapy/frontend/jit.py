@@ -18,6 +18,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
@@ -29,14 +30,17 @@ from xlapy import compiler
 from xlapy.errors import ArgumentError
 from xlapy.frontend import trees
 from xlapy.frontend.calling import Convention, Run, Write
-from xlapy.frontend.context import TRACES, is_tracing
+from xlapy.frontend.context import TRACES, is_tracing, refusal
 from xlapy.frontend.outline import Outline
 from xlapy.frontend.signature import Static, abstract, prepared, quick_key
 from xlapy.options import Options
 from xlapy.runtime.executable import Executable
+from xlapy.runtime.operators import is_traced
 
 if TYPE_CHECKING:
     from xlapy.hlo.graph import Module
+
+_NOT_AN_ARRAY = "; name a setting in static_argnames, or register a container's class as a pytree"
 
 
 class Chosen(NamedTuple):
@@ -82,11 +86,11 @@ class Call(NamedTuple):
     def types(self) -> list[Any]:
         return [x for x in self.leaves if not isinstance(x, Static)]
 
-    def apply(self, function: Callable[..., Any], arrays: Iterable[Any]) -> Any:
+    def filled(self, arrays: Iterable[Any]) -> Any:
+        """The positional arguments and the keywords."""
         remaining = iter(arrays)
         leaves = [x.value if isinstance(x, Static) else next(remaining) for x in self.leaves]
-        arguments, keywords = self.tree.unflatten(leaves)
-        return function(*arguments, **keywords)
+        return self.tree.unflatten(leaves)
 
 
 class Jitted:
@@ -163,6 +167,14 @@ class Jitted:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> Any:
+        """By name, like a function, if it has taken over its function's name."""
+        name, home = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
+            return name
+        donation = {"donate_argnums": self._donated.numbers, "donate_argnames": self._donated.names}
+        return functools.partial(type(self), **self.settings, **donation), (self._function,)
+
     def __repr__(self) -> str:
         return f"<jit of {self._name}>"
 
@@ -190,7 +202,7 @@ class Jitted:
                 ready.append(self._prepare(x))
         except ArgumentError as error:
             name = self._names(self._leaves(arguments, keywords)[1])[len(ready)]
-            advice = "; if it is a setting, name it in static_argnames" * (not hasattr(x, "shape"))
+            advice = "" if hasattr(x, "shape") else _NOT_AN_ARRAY
             raise ArgumentError(f"cannot pass {name} to {self._name}: {error}{advice}") from None
         return ready
 
@@ -222,7 +234,7 @@ class Jitted:
 
         names, donated = self._array_names(call), self._donated_arrays(call)
         staged = stage(
-            lambda *tracers: call.apply(self._function, tracers),
+            lambda *tracers: self._traced(call.filled(tracers)),
             call.types,
             self._name,
             names=names,
@@ -235,6 +247,20 @@ class Jitted:
         ]
         messages = staged.messages if staged.can_fail else []
         return module, Convention(call.leaves, staged.tree, staged.results, writes, messages)
+
+    def _traced(self, given: Any) -> Any:
+        """The function gets copies of its arguments' containers, so what it puts there is lost."""
+        old, tree = self._flatten(given)
+        before = dict(zip(self._paths(tree), old, strict=True))
+        result = self._function(*given[0], **given[1])
+        (leaves, tree), returned = self._flatten(given), set(map(id, self._flatten(result)[0]))
+        for x, path, name in zip(leaves, self._paths(tree), self._names(tree), strict=True):
+            if is_traced(x) and x is not before.get(path) and id(x) not in returned:
+                raise refusal(
+                    f"{self._name} sets {name}, which its caller would not see.",
+                    "Return it, write into the array with [...] =, or copy the container first.",
+                )
+        return result
 
     def _paths(self, tree: Any) -> list[tuple[Any, ...]]:
         return list(tree.paths())

@@ -157,7 +157,10 @@ class Tracer(ArrayMethods):
         advice = f"Use .astype, and the functions of numpy for those of math, {_STATIC}"
         self._refuse("a Python number", f"{advice}\n{WRITABLE}")
 
-    __int__ = __float__ = __complex__ = __round__ = tolist = item
+    __int__ = __float__ = __complex__ = tolist = item
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.item() if digits is None else self._apply(np.round, self, digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         joining = "Give np.array and np.asarray like=x, or use np.stack or .astype."

@@ -6,6 +6,7 @@ No rule of promotion is written here. NumPy is asked, about stand-ins that hold 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,14 +32,26 @@ def implements(*functions: Any) -> Callable[[Function], Function]:
     """For a function whose results are new arrays. It gains `out=`."""
 
     def register(implementation: Function) -> Function:
-        def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
-            result = _fresh(implementation(*arguments, **keywords))
+        def call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            start, names = _from_out_on(function)
+            keywords |= zip(names, arguments[start:], strict=False)
+            out = keywords.pop("out", None)
+            result = _fresh(implementation(*arguments[: start if names else None], **keywords))
             return result if out is None else store(result, out[0] if type(out) is tuple else out)
 
-        FUNCTIONS.update(dict.fromkeys(functions, functools.wraps(implementation)(call)))
+        FUNCTIONS.update({function: functools.partial(call, function) for function in functions})
         return implementation
 
     return register
+
+
+@functools.cache
+def _from_out_on(function: Any) -> tuple[int, list[str]]:
+    """Where `out` stands among a function's positional parameters, and the names from there on."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    start = names.index("out") if "out" in names else len(names)
+    return start, names[start:]
 
 
 def _fresh(result: Any) -> Any:

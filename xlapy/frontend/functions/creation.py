@@ -139,11 +139,17 @@ def _narrow_product(x: Instruction, dtype: ElementType) -> Instruction | None:
 @registers(np.arange)
 def arange(*arguments: Any, **keywords: Any) -> Any:
     """Whole numbers come from an iota, which a kernel computes instead of reading."""
-    values = np.arange(*arguments, **keywords)
-    if values.dtype.kind != "i" or values.size < 2 or max(abs(values[[0, -1]])) >= 2**30:
-        return array(values)
-    first, second = values[:2].tolist()
-    return array(iota(values.shape, 0) * (second - first) + first, values.dtype)
+    is_whole = 0 < len(arguments) < 4 and all(isinstance(x, int | np.integer) for x in arguments)
+    if is_whole and keywords.keys() <= {"dtype"} and all(arguments[2:]):
+        numbers = range(*arguments)
+        dtype = np.dtype(
+            keywords.get("dtype") or np.result_type(np.intp, *map(np.asarray, arguments))
+        )
+        reach = max(abs(numbers.start), abs(numbers.stop), abs(numbers.step))
+        if len(numbers) > 1 and dtype.kind == "i" and reach < min(2**62, np.iinfo(dtype).max):
+            counter = iota([len(numbers)], 0, np.int32 if reach < 2**30 else np.int64)
+            return array(counter * numbers.step + numbers.start, dtype)
+    return array(np.arange(*arguments, **keywords))
 
 
 def _band(compare: Callable[..., Any], rows: int, columns: int | None, k: int) -> Any:
@@ -195,6 +201,20 @@ def linspace(
     values = np.where(steps == num - 1, stop, values) if endpoint and num > 1 else values
     values = np.floor(values) if dtype and element_type(dtype).is_integer else values
     return lift(np.moveaxis(values, 0, axis), dtype)
+
+
+@implements(np.logspace)
+def logspace(
+    start: Value, stop: Value, num: int = 50, endpoint: bool = True, base: float = 10.0
+) -> Any:
+    return np.power(base, linspace(start, stop, num, endpoint))
+
+
+@implements(np.ix_)
+def ix_(*lines: Value) -> Any:
+    if any(lift(x).dtype == bool or np.ndim(x) != 1 for x in lines):
+        raise ValueError("xlapy traces it for vectors of integers")
+    return meshgrid(*lines, sparse=True, indexing="ij")
 
 
 @implements(np.meshgrid)

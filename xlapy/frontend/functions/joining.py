@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from xlapy.frontend import trees
 from xlapy.frontend.dispatch import data_dependent
 from xlapy.frontend.functions.base import (
     Value,
@@ -51,6 +52,22 @@ def concatenate(arrays: Sequence[Value], axis: int | None = 0, *, dtype: Any = N
     parts = [lift(x, dtype) for x in arrays]
     parts = promote(*(x.astype(x.dtype) if axis is not None else x.reshape(-1) for x in parts))
     return make(ops.Concatenate(axes_of(parts[0], axis or 0)[0]), *parts)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(x: Any) -> int:
+        return 1 + depth(x[0]) if type(x) is list else 0
+
+    def joined(x: Any, level: int) -> Any:
+        if (type(x) is list) != (level > 0):
+            raise ValueError("its lists must nest equally deeply")
+        if not level:
+            return lift(x)[(None,) * (rank - np.ndim(x))]
+        return concatenate([joined(item, level - 1) for item in x], -level)
+
+    rank = max(depth(arrays), *map(np.ndim, trees.flatten(arrays)[0]))
+    return joined(arrays, depth(arrays))
 
 
 @implements(np.stack)
@@ -106,8 +123,8 @@ def roll(a: Value, shift: Value, axis: Any = None) -> Any:
         size = a.shape[own]
         if holds_tracer(by):
             a = gather(a, (np.arange(size, like=a) - lift(by, int)) % size, own)
-        else:
-            a = rearranged(a, own, np.roll(np.arange(size), by))
+        elif cut := -int(by) % max(size, 1):
+            a = concatenate([part(a, own, slice(cut, None)), part(a, own, slice(cut))], own)
     return a
 
 
