@@ -44,7 +44,10 @@ def verdict(harness, backend):
         return "XLA cannot run", ""
     try:
         got = jax.tree.leaves(xlapy.from_jax(harness.dyn_fun, backend=backend)(*arguments))
-        for ours, theirs in zip(got, expected, strict=True):
+        pairs = list(zip(got, expected, strict=True))
+        # An unstable sort may leave equal keys in any order, so only its first key is defined.
+        is_unstable = "isstable_False" in harness.fullname or harness.group_name == "approx_top_k"
+        for ours, theirs in pairs[:1] if is_unstable else pairs:
             assert_same([plain(ours)], [theirs], tolerance(theirs.dtype))
     except UnsupportedError as error:
         return "refused", error

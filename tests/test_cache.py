@@ -2,6 +2,8 @@
 
 import os
 import stat
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,6 +109,41 @@ def test_eviction_drops_what_was_used_longest_ago(builds):
     assert cache.load("a") == bytes(1000)
     cache.evict(down_to=2500)
     assert sorted(path.name for path, _ in cache.entries()) == ["a", "c"]
+
+
+def test_one_process_keeps_the_cache_under_its_cap(builds, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 64_000)
+    for number in range(200):
+        cache.store(str(number), bytes(1000))
+    cache.store("huge", bytes(64_000))
+    assert 60_000 < sum(status.st_size for _, status in cache.entries()) < 64_000 * 1.05
+    assert cache.load("199") == bytes(1000)
+
+
+@pytest.mark.parametrize("tool", ["numba", "llvmlite", "numba-cuda"])
+def test_an_upgrade_of_a_tool_changes_every_key(tool, tmp_path, monkeypatch):
+    (folder := tmp_path / f"{tool.replace('-', '_')}-99.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: {tool}\nVersion: 99\n")
+    before = cache._compiler_version()
+    assert cache._compiler_version.__wrapped__() == before
+    monkeypatch.syspath_prepend(tmp_path)
+    assert cache._compiler_version.__wrapped__() != before
+
+
+@pytest.mark.slow
+def test_racing_killed_and_starved_processes_leave_a_cache_that_is_right(tmp_path):
+    script = f"""
+import os, resource, sys, numpy, xlapy
+exec(sys.argv[1])
+print(xlapy.compile({TEXT!r}, "cpu")(numpy.float32([1, 2, 3, 4])))"""
+    killed = "os.replace = lambda half, _: (os.truncate(half, 99), os._exit(0))"
+    full_disk = "resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
+    start = partial(python, "-B", "-c", script, XLAPY_CACHE_DIR=tmp_path)
+    assert [start(killed), start(full_disk)] == ["", f"{EXPECTED}\n"]
+    with ThreadPoolExecutor(3) as pool:
+        assert {*pool.map(start, [""] * 3), start("sys.modules['numba'] = None")} == {
+            f"{EXPECTED}\n"
+        }
 
 
 def test_a_script_without_a_main_guard_builds_in_parallel_and_leaves_no_worker(tmp_path):

@@ -1,6 +1,7 @@
 """Arrays of other libraries in, `xlapy.Array` as an array, and the array API on both."""
 
 import copy
+import ctypes
 import gc
 import pickle
 import weakref
@@ -16,6 +17,11 @@ from support import COMPILED, HAS_GPU, normal, on_all_backends, whole
 import xlapy
 from xlapy.errors import ArgumentError
 from xlapy.frontend import array_api
+from xlapy.hlo.element_type import BY_NUMPY
+from xlapy.hlo.shape import Shape
+from xlapy.runtime import dlpack
+from xlapy.runtime.array import HostBlock
+from xlapy.runtime.strided import dense_copy
 
 X = normal(4, 6)
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -57,6 +63,48 @@ def test_asarray_shares_memory_keeps_its_owner_and_is_never_overwritten():
     assert_agree([array, owner()], [X, X])
     del array
     assert owner() is None
+
+
+def test_dlpack_says_what_is_read_only_and_what_is_a_copy():
+    array = xlapy.asarray(np.frombuffer(b"text", np.uint8))
+    capsules = [array.__dlpack__(max_version=(1, 0), copy=copy) for copy in (None, True)]
+    assert [dlpack._opened(capsule)[1].value for capsule in capsules] == [1, 2]
+    assert not np.from_dlpack(array).flags.writeable
+
+
+def test_dlpack_of_another_device_or_a_later_version_is_never_read():
+    def later(**request):
+        capsule = X.__dlpack__(**request)
+        ctypes.c_uint32.from_address(dlpack._pointer_in(capsule, b"dltensor_versioned")).value = 2
+        return capsule
+
+    elsewhere, newer = OnlyDlpack(X), OnlyDlpack(X)
+    elsewhere.__dlpack_device__, newer.__dlpack__ = lambda: (10, 0), later
+    for given, message in (elsewhere, "type 10"), (newer, "version 1 of DLPack, not 2"):
+        with pytest.raises(ArgumentError, match=message):
+            xlapy.asarray(given)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.complex128])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *LAYOUTS[1:4],
+        lambda x: x[::-1, ::-2],
+        lambda x: np.broadcast_to(x[:, None, 3:], (4, 2, 3)),
+        lambda x: np.ndarray((2, 3), x.dtype, x, 1, (7, 2)),
+    ],
+)
+def test_the_program_that_makes_a_strided_array_dense(layout, dtype):
+    memory = np.zeros(2048, np.uint8)  # With room for an aligned start before the array.
+    whole_array = memory[1024:].view(dtype)[:24].reshape(4, 6)
+    whole_array[:] = np.arange(24).reshape(4, 6)
+    x = layout(whole_array)
+    described = dlpack.Memory(x.ctypes.data, Shape(BY_NUMPY[x.dtype], x.shape), x.strides, True, x)
+    copy = dense_copy(
+        described, "sim", lambda at: HostBlock.lending(memory[at - memory.ctypes.data :])
+    )
+    assert np.asarray(copy).tobytes() == x.tobytes()
 
 
 def test_bf16_comes_in_by_dlpack_and_jax_memory_is_shared():
@@ -165,6 +213,7 @@ def test_an_array_behaves_like_numpys(backend):
             str(a),
             f"{a.max():.2f}",
             bool(a.any()),
+            (round(a.max()), float(round(a.max(), 2))),
         )
 
     array = xlapy.device_put(X, backend)

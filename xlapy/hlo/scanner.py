@@ -135,6 +135,8 @@ class Scanner:
         if found[1] not in BY_NAME:
             self.fail(f"unknown element type {found[1]!r}")
         sizes = [size.strip() for size in found[2].split(",")] if found[2].strip() else []
+        if sizes and found[1] == "token":
+            self.fail("a token has no dimensions")
         if "?" in sizes:
             self.fail("'?' is a dynamic dimension; shapes must be static, or bounded as in [<=8]")
         if len(sizes) > MAX_RANK:

@@ -266,6 +266,9 @@ class Array(ArrayMethods):
     def __complex__(self) -> complex:
         return complex(self._values())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else self._apply(np.round, self, digits)
+
     def __index__(self) -> int:
         return operator.index(self._values())
 

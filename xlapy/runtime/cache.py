@@ -34,9 +34,8 @@ _unlisted: dict[Path, int] = {}  # The bytes that this process has stored since 
 
 def directory() -> Path:
     root = Path(os.environ.get("XLAPY_CACHE_DIR") or platformdirs.user_cache_dir("xlapy"))
-    return (
-        root.expanduser() / f"entries-{os.getuid() if hasattr(os, 'getuid') else getpass.getuser()}"
-    )
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    return root.expanduser() / f"entries-{user}"
 
 
 @cache

@@ -122,7 +122,9 @@ def memory_of(x: Any, stream: int | None) -> Memory:
         raise BufferError(f"HLO has no type for DLPack's code {tensor.code} of {tensor.bits} bits")
     shape, steps = Shape(dtype, tuple(tensor.shape[: tensor.ndim])), None
     if tensor.strides:
-        steps = tuple(step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim])
+        # The product wraps round as in C, for a library that divided a negative stride unsigned.
+        in_bytes = (step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim])
+        steps = tuple(ctypes.c_int64(step).value for step in in_bytes)
     # A host array from before DLPack had flags may be immutable, and `jit` would write to it.
     is_writable = tensor.device_type != CPU if flags is None else not flags.value & _READ_ONLY
     return Memory((tensor.data or 0) + tensor.byte_offset, shape, steps, is_writable, capsule)

@@ -36,7 +36,7 @@ def borrow(x: Any) -> Any:
             return _from_dlpack(x)
         if (interface := getattr(x, "__cuda_array_interface__", None)) is not None:
             return _from_cuda_interface(x, interface)
-    except (BufferError, DeviceError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, BufferError, DeviceError, RuntimeError, TypeError, ValueError) as error:
         try:  # Its library may still be able to copy it to the host, as JAX does a 4-bit array.
             return as_numpy(x, "it")
         except ArgumentError:
