@@ -35,6 +35,13 @@ def test_an_error_is_one_line(tmp_path, capsys):
     assert len(capsys.readouterr().err.splitlines()) == 2
 
 
+@pytest.mark.parametrize(("shape", "status"), [("token[]", 0), (f"f32[{2**47}]", 1)])
+def test_run_draws_any_input_or_says_why_not(shape, status, tmp_path, capsys):
+    (path := tmp_path / "module.hlo").write_text(f"ENTRY e {{ x = {shape} parameter(0) }}")
+    assert main(["run", str(path), "--backend", "interpreter"]) == status
+    assert ("Unable to allocate" in capsys.readouterr().err) == bool(status)
+
+
 def test_cache_shows_and_clears(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("XLAPY_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "m.hlo").write_text(TEXT)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import pickle
+import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,13 @@ def test_a_value_put_into_an_arguments_container_must_be_returned():
     assert_agree(function({"w": [X]}, True), [X * 2])
     with pytest.raises(TraceError, match=r"step sets state\.w\.0, which its caller would not see"):
         function({"w": [X]}, False)
+
+
+def test_from_jax_without_jax_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "xlapy.frontend.jax_bridge", raising=False)
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(ArgumentError, match="`jax` extra"):
+        xlapy.from_jax(abs)
 
 
 def test_a_tracer_of_jax_is_no_argument():

@@ -92,7 +92,7 @@ def bisect(arguments: argparse.Namespace) -> int:
     try:
         from xlapy.testing import bisect
     except ModuleNotFoundError as error:
-        raise ArgumentError(f"bisect needs {error.name}: pip install 'xlapy[testing]'") from None
+        raise ArgumentError(f"bisect needs xlapy's `testing` extra: {error}") from None
 
     module, options = xlapy.parse(read_module(arguments.file)), load_options(arguments.options)
     inputs = inputs_for([x.shape for x in module.entry.parameters], arguments)
@@ -151,9 +151,12 @@ def main(argv: list[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
         return int(arguments.action(arguments))
-    except (xlapy.XlapyError, OSError, ValueError, EOFError) as error:
+    except (xlapy.XlapyError, OSError, ValueError, EOFError, MemoryError) as error:
         print(f"xlapy: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print("xlapy: interrupted", file=sys.stderr)
+        return 130
 
 
 if __name__ == "__main__":

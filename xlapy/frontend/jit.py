@@ -315,6 +315,8 @@ def from_jax(function: Any = None, **settings: Any) -> Any:
         return functools.partial(from_jax, **settings)
     if not callable(function):
         raise ArgumentError(f"from_jax takes a function, not {type(function).__name__}")
-    from xlapy.frontend.jax_bridge import FromJax
-
+    try:
+        from xlapy.frontend.jax_bridge import FromJax
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"from_jax needs xlapy's `jax` extra: {error}") from None
     return FromJax(function, **settings)
