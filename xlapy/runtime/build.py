@@ -59,7 +59,11 @@ def _build(kernels: list[Kernel], backend: Backend, target: str, is_last: bool) 
         return
     # loky's workers do not import `__main__`, so a script needs no guard.
     with _one_build_at_a_time:
-        pool = loky.get_reusable_executor(workers, timeout=IDLE_SECONDS)
+        try:
+            pool = loky.get_reusable_executor(workers, timeout=IDLE_SECONDS)
+        except OSError:  # Its semaphores are files, so a full or read-only disk has no pool.
+            yield from map(build, kernels)
+            return
         try:
             yield from pool.map(build, kernels)
         except BrokenExecutor as error:
