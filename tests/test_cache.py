@@ -4,6 +4,7 @@ import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,6 +145,15 @@ print(xlapy.compile({TEXT!r}, "cpu")(numpy.float32([1, 2, 3, 4])))"""
         assert {*pool.map(start, [""] * 3), start("sys.modules['numba'] = None")} == {
             f"{EXPECTED}\n"
         }
+
+
+def test_a_disk_without_room_for_a_pools_semaphores_only_costs_time(builds, monkeypatch):
+    monkeypatch.setattr("xlapy.runtime.build.LINES_PER_WORKER", 1)
+    monkeypatch.setattr("loky.cpu_count", lambda: 2)
+    monkeypatch.setattr("loky.get_reusable_executor", mock.Mock(side_effect=OSError))
+    results = xlapy.jit(lambda x, y: (-x, ~y), backend="cpu")(X, np.arange(3))
+    assert_same(map(np.asarray, results), [-X, ~np.arange(3)])
+    assert len(builds) == 2
 
 
 def test_a_script_without_a_main_guard_builds_in_parallel_and_leaves_no_worker(tmp_path):
