@@ -2,8 +2,8 @@
 
     python tests/jax_harnesses.py --backend cpu --every 10 [WORD ...]
 
-It needs absl-py, which JAX's test utilities import. A harness that xlapy refuses with an
-`UnsupportedError` is counted apart, and so is one that XLA:CPU cannot run.
+A harness that xlapy refuses with an `UnsupportedError` is counted apart, and so is one that XLA:CPU
+cannot run.
 """
 
 import argparse
@@ -17,7 +17,6 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import jax
 import ml_dtypes
 import numpy as np
-from jax._src.internal_test_util.test_harnesses import all_harnesses
 from support import assert_same
 
 import xlapy
@@ -57,6 +56,8 @@ def verdict(harness, backend):
 
 
 def main():
+    from jax._src.internal_test_util.test_harnesses import all_harnesses  # It needs absl-py.
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", metavar="WORD", help="of the names to run")
     parser.add_argument("--backend", default="interpreter")

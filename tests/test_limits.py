@@ -22,6 +22,7 @@ def nested(inside, after, depth):
         (f"x = {'(' * 65}{')' * 65} parameter(0)", "nested too deeply"),
         (f"x = f32[{','.join('1' * 33)}] parameter(0)", "rank of 33"),
         (f"x = f32[{2**24},{2**24 + 1}] parameter(0)", "too many"),
+        (f"x = f32[{2**40},0] constant({{ {{}}, {{}} }})", "braces"),
         ("x = token[2] parameter(0)", "no dimensions"),
         (
             f"x = c64[{2**31 - 1}] parameter(0); y = c64[{2**31 - 1}] fft(x), fft_type=FFT, fft_length={{{2**31 - 1}}}",
@@ -29,7 +30,7 @@ def nested(inside, after, depth):
         ),
         (f"x = f32[] {'ab' * 9999}()", r"^line 8: x = (ab)+a? \.\.\. .{,150}$"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_module_over_a_limit_is_refused(body, message):
     with pytest.raises(xlapy.XlapyError, match=message):

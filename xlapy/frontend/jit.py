@@ -119,7 +119,7 @@ class Jitted:
         self._donated = Chosen.of(self._parameters, donate_argnums, donate_argnames)
         self._checks, self._backend, self._options = check_indices, backend, options
         # What a transformation of this function keeps. It does not donate.
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "static_argnums": self._static.numbers,
             "static_argnames": self._static.names,
             "check_indices": check_indices,
@@ -173,7 +173,7 @@ class Jitted:
         if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
             return name
         donation = {"donate_argnums": self._donated.numbers, "donate_argnames": self._donated.names}
-        return functools.partial(type(self), **self.settings, **donation), (self._function,)
+        return functools.partial(type(self), **self.settings | donation), (self._function,)
 
     def __repr__(self) -> str:
         return f"<jit of {self._name}>"

@@ -33,7 +33,11 @@ def parse_literal(text: str, shape: Shape) -> npt.NDArray[Any]:
     parts = 2 if shape.dtype.kind == "complex" else 1
     if len(words) != shape.size * parts:
         raise ParseError(f"it has {len(words) // parts} values, but {shape} needs {shape.size}")
-    if words and parts == 1 and _skeleton(text) != _skeleton(_nest(["0"] * shape.size, shape.dims)):
+    # Even an empty array has braces for each row, so the text bounds the work of printing it.
+    lacks_rows = not words and math.prod(shape.dims[: shape.dims.index(0)]) > text.count("{")
+    if lacks_rows or (
+        words and parts == 1 and _skeleton(text) != _skeleton(_nest(["0"] * shape.size, shape.dims))
+    ):
         raise ParseError(f"its braces and commas do not match {shape}")
     try:
         values = _parse_numbers(words, shape.dtype.real_type)
