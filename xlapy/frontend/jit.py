@@ -172,8 +172,9 @@ class Jitted:
         name, home = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
         if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
             return name
-        donation = {"donate_argnums": self._donated.numbers, "donate_argnames": self._donated.names}
-        return functools.partial(type(self), **self.settings | donation), (self._function,)
+        settings = dict(self.settings)
+        settings["donate_argnums"], settings["donate_argnames"] = self._donated
+        return functools.partial(type(self), **settings), (self._function,)
 
     def __repr__(self) -> str:
         return f"<jit of {self._name}>"
