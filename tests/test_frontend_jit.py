@@ -95,6 +95,12 @@ def test_a_call_is_never_mistaken_for_an_earlier_one_that_is_nested_like_it(jit)
         assert_agree(compiled([a], last=last)[0], function([a], last=last)[0])
 
 
+def test_one_leaf_among_many_changes_the_signature():
+    function, many = traced(sum), [xlapy.device_put(X, "cpu")] * 40
+    for last in many[0], many[0][0], X, 2.0, many[0]:
+        assert_agree(function([*many, last]), sum([X] * 40) + np.float32(last))
+
+
 def test_a_repeated_call_with_containers_and_settings_flattens_nothing():
     function = traced(lambda p, n, act: act(p["w"][0][:n]), static_argnums=1)
     function({"w": [X], "b": None}, 2, act=np.abs)

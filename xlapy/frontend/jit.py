@@ -169,7 +169,8 @@ class Jitted:
 
     def __reduce__(self) -> Any:
         """By name, like a function, if it has taken over its function's name."""
-        name, home = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        home: Any = sys.modules.get(self.__module__)
         if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
             return name
         settings = dict(self.settings)

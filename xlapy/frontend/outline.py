@@ -48,7 +48,7 @@ class Outline:
         return Outline(containers, statics, flatten(numbered)[0])
 
     def leaves(self, arguments: Any, keywords: Any) -> list[Any] | None:
-        nodes, leaves = [arguments, keywords], []
+        nodes = [arguments, keywords]
         for number, kind, expected in self.containers:
             x = nodes[number]
             if type(x) is not kind or ([*x] if kind is dict else len(x)) != expected:
@@ -58,6 +58,4 @@ class Outline:
             if type(nodes[number]) is not kind:
                 return None
             nodes[number] = Static(nodes[number])
-        for number in self.order:  # A comprehension would cost more than a few leaves do.
-            leaves.append(nodes[number])
-        return leaves
+        return [nodes[number] for number in self.order]

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from xlapy.runtime.array import Array
 from xlapy.runtime.foreign import borrow
 
 NUMBERS = bool, int, float, complex
+MANY_LEAVES = 32
 _CONTAINERS, _INEXACT = (tuple, list, dict), (float, complex, np.inexact, slice)
 
 
@@ -82,6 +84,9 @@ def abstract(x: Any) -> Abstract:
 
 def quick_key(leaves: Sequence[Any]) -> tuple[Any, ...]:
     """It identifies only prepared leaves, so no other's may be stored."""
+    if len(leaves) > MANY_LEAVES:
+        with suppress(AttributeError):  # Mostly they are all `Array`s.
+            return tuple([x._live for x in leaves])
     key: list[Any] = []
     for x in leaves:
         if (kind := type(x)) is Array:

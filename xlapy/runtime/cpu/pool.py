@@ -23,7 +23,9 @@ import llvmlite.binding as llvm
 
 from xlapy.codegen.cpu.target import cores, host, target_machine
 
-PATIENCE = 100_000  # Turns of waiting, of a few nanoseconds each.
+# Turns of waiting, of a few nanoseconds each. Waking takes long, so they must outlast the Python
+# between two calls, which grows with the number of arrays.
+PATIENCE = 1_000_000
 
 
 class Pool:
