@@ -27,8 +27,10 @@ import contenders
 import jax
 import numpy as np
 from attention import ATTENTION
+from loops import LOOPS
 from operations import OPERATIONS
 from products import PRODUCTS
+from unplanned import UNPLANNED
 from workloads import WORKLOADS, Size, Workload
 
 SUITES = {
@@ -36,8 +38,10 @@ SUITES = {
     "operations": OPERATIONS,
     "products": PRODUCTS,
     "attention": ATTENTION,
+    "loops": LOOPS,
+    "unplanned": UNPLANNED,
 }
-EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION
+EVERYTHING = WORKLOADS | OPERATIONS | PRODUCTS | ATTENTION | LOOPS | UNPLANNED
 TORCH_MODES = "default", "reduce-overhead"
 SLOW_TO_COMPILE = "adam", "gpt2_decode", "gpt2_block_train", "lstm_scan", "heat_loop"
 
@@ -77,6 +81,7 @@ def prepare(name: str, size: Size, peers: list[str]) -> tuple[Row, list[contende
         contender.run(3 * len(contender.sets))  # torch.compile records its graphs only now.
     agrees = all(error <= tolerance(workload, inputs, size) for error in errors.values())
     row = {"workload": name, "kernels": ours.kernels, "errors": errors, "agrees": agrees}
+    row["temporary_bytes"] = {c.name: c.temporary_bytes for c in (ours, xla)}
     return row, [xla, *others]
 
 
@@ -142,6 +147,9 @@ def print_table(rows: list[Row]) -> None:
         print(f"| {' | '.join(line)} |")
     mean = statistics.geometric_mean(ratios or [1])
     print(f"\nMicroseconds a call. Geometric mean of the ratios: {mean:.2f}")
+    for row in rows:
+        if (used := row.get("temporary_bytes")) and used["xlapy"] > used["xla"]:
+            print(f"{row['workload']} has more temporary bytes than in XLA: {used}")
 
 
 def main() -> int:

@@ -37,5 +37,9 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """The host or the GPU has no room for an array. Later calls still work."""
 
 
+class RankError(XlapyError):
+    """The ranks of a job do not run one program: there are too few, or one differs or has left."""
+
+
 class KernelFaultError(XlapyError):
     """The simulator saw a kernel do something whose result a GPU leaves undefined."""

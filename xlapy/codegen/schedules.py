@@ -18,11 +18,13 @@ schedule, and expands a cumulative sum into a tree of windows.
 
 from __future__ import annotations
 
+from functools import partial
+
 from xlapy.codegen.dot_schedule import DotSchedule, epilogue, multiply_skinny
 from xlapy.codegen.elemental import Emitter
 from xlapy.codegen.nests.cpu import CpuNest
 from xlapy.codegen.nests.gpu import GpuNest
-from xlapy.codegen.team_schedule import TeamSchedule
+from xlapy.codegen.team_schedule import TeamSchedule, sweep_by_block
 from xlapy.codegen.totals import Totals
 from xlapy.codegen.writer import Scope
 from xlapy.codegen.writes import Outputs, emit_writes
@@ -37,6 +39,9 @@ from xlapy.passes.fusion.reads import Read
 
 def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
     plan = accesses.plan
+    emitter.overrides |= dict.fromkeys(
+        (read.operand for read in accesses.by_block), partial(sweep_by_block, emitter, plan.thread)
+    )
     if isinstance(plan, TeamPlan):
         TeamSchedule(emitter, accesses, plan, outputs).emit()
     elif isinstance(plan, UpdatePlan):
@@ -51,7 +56,7 @@ def emit_task(emitter: Emitter, accesses: Accesses, outputs: Outputs) -> None:
         finished = (
             DotSchedule(emitter, accesses, plan).multiply()
             if isinstance(plan, DotPlan)
-            else multiply_skinny(emitter, x, plan)
+            else multiply_skinny(emitter, accesses, plan)
         )
         with epilogue(emitter, x, plan, finished) as body:
             emit_writes(emitter, accesses.writes, outputs, body)

@@ -6,7 +6,7 @@ it for a range of blocks, and a pool of threads shares out the ranges.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,9 +16,10 @@ from xlapy.codegen.schedules import emit_task
 from xlapy.codegen.writer import Names, indented
 from xlapy.device import DeviceDescription
 from xlapy.hlo.element_type import S32, S64, ElementType
-from xlapy.hlo.graph import Computation
+from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.accesses import Accesses, trace_accesses
 from xlapy.passes.fusion.cost_model import resident_blocks
+from xlapy.passes.fusion.dot_plan import SkinnyPlan
 from xlapy.passes.fusion.planner import Estimate
 from xlapy.passes.fusion.plans import RowPlan
 from xlapy.passes.fusion.region import Region
@@ -35,24 +36,24 @@ def emit_kernel(
     fused: Computation,
     estimate: Estimate,
     in_place: Mapping[int, int],
-    settled: Sequence[int] | None,
+    given: Sequence[bool | None] | None,
     device: DeviceDescription,
 ) -> Kernel:
     """Its parameters are the inputs, then the outputs.
 
     `in_place` maps an input to the output that overwrites it, and such an input has no parameter
-    of its own. `settled` are the inputs that no kernel writes, or `None` if it must not overlap.
+    of its own. `given` is as for `plan_overlap`, or `None` if the kernel must not overlap.
     """
     accesses, overlap = trace_accesses(Region.of_computation(fused), estimate.plan), None
-    if settled is not None:
-        overlap = plan_overlap(accesses, [fused.parameters[n] for n in settled], estimate, device)
+    if given is not None:
+        inputs = dict(zip(fused.parameters, given, strict=True))
+        overlap = plan_overlap(accesses, inputs, estimate, device)
     emit = partial(_emit, name, fused, accesses, in_place, overlap, device)
-    try:
-        kernel = emit(index_type_for(0, device))
-    except IndexOverflowError:
-        kernel = emit(S64)
+    kernel = fitting_index_type(emit, device)
     # Left to itself, the assembler might take a few registers too many for a second block.
     resident = resident_blocks(estimate.work, device) if accesses.nest and device.is_gpu else 0
+    if overlap and overlap.preloaded and isinstance(estimate.plan, SkinnyPlan):
+        resident = min(resident_blocks(estimate.work, device), 2)
     if isinstance(plan := estimate.plan, RowPlan) and plan.cluster > 1:
         # A cluster needs its places in one group of processors, so some always stay empty.
         fitting = device.registers_per_processor // plan.threads // (plan.repeats * plan.width + 16)
@@ -82,23 +83,27 @@ def _emit(
     emitter.addressing.streamed = {
         buffers[x] for x in streamed_arrays(accesses, device) if x in buffers
     }
+    emitter.early = set(overlap.preloaded if overlap else ())
+    emit_task(emitter, accesses, outputs)
+    task = list(emitter.code.top.render())
     if overlap:
-        emitter.code.top.lines += [
+        task[:0] = [
             *["release_next_kernel()"] * overlap.releases,
             *(
-                f"prefetch({inputs[x]}, {x.array.nbytes}, block, {plan.blocks})"
-                for x in overlap.prefetched
+                f"prefetch({emitter.buffers[x]}, {size}, block, {overlap.prefetching_blocks})"
+                for x, size in overlap.prefetched.items()
             ),
+            *emitter.code.preamble.render(),
             "wait_for_earlier_kernels()",
         ]
-    emit_task(emitter, accesses, outputs)
 
     kinds = {x: "Pending" if overlap and x not in overlap.settled else "Input" for x in inputs}
+    kinds |= dict.fromkeys(emitter.early, "Preloaded")
     arrays = [
         *((x, kinds[x], inputs[x]) for x in inputs),
         *((x, "Output", outputs[x]) for x in outputs),
     ]
-    parameters = [f"{buffer}: {kind}[{x.array.dtype}],  # {x.shape}" for x, kind, buffer in arrays]
+    parameters = [parameter_line(buffer, kind, x) for x, kind, buffer in arrays]
     maps = []
     for (buffer, form), parameter in emitter.tensor_maps.items():
         parameters.append(
@@ -107,7 +112,18 @@ def _emit(
         maps.append(([own for _, _, own in arrays].index(buffer), form))
     kernel = Kernel(name, "", plan.blocks, plan.threads, tensor_maps=tuple(maps))
     title = f"{plan.schedule.title()} schedule, tiles of {plan.repeats} x {plan.width} elements"
-    return wrap_task(kernel, title, parameters, list(emitter.code.top.render()), emitter, device)
+    return wrap_task(kernel, title, parameters, task, emitter, device)
+
+
+def parameter_line(buffer: str, kind: str, x: Instruction) -> str:
+    return f"{buffer}: {kind}[{x.array.dtype}],  # {x.shape}"
+
+
+def fitting_index_type(emit: Callable[[ElementType], Kernel], device: DeviceDescription) -> Kernel:
+    try:
+        return emit(index_type_for(0, device))
+    except IndexOverflowError:
+        return emit(S64)
 
 
 def index_type_for(largest: int, device: DeviceDescription) -> ElementType:

@@ -11,6 +11,7 @@ XLA counterpart: ReductionFusion, which has one stage.
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 from xlapy.codegen.elemental import Emission, Emitter
@@ -34,10 +35,13 @@ from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, Write, team_index, team_sweep
 from xlapy.passes.fusion.plans import RowPlan, TeamPlan
 from xlapy.passes.fusion.reads import (
+    WARP,
     Lane,
     Read,
     Step,
+    block_sweep,
     guard,
+    lanes_of,
     locate,
     result_shape,
     split_lanes,
@@ -46,7 +50,6 @@ from xlapy.passes.fusion.reads import (
     unflatten,
 )
 
-WARP = 32
 FEWEST_STEPS_TO_PEEL = 4
 
 
@@ -173,6 +176,24 @@ class TeamSchedule:
                 body.add(f"prefetch({buffer}, {x.array.nbytes}, {later}, {plan.results})")
 
 
+def sweep_by_block(
+    emitter: Emitter, thread: Variable, x: Instruction, index: Index, scope: Scope
+) -> Emission:
+    """A reduction for which the block of any schedule acts as a team."""
+    if (position := block_sweep(x, index, thread)) is None:
+        return (yield from emitter.emit(x, index, scope))
+    totals, dims = Totals(emitter, x, index, scope), swept_dims(x)
+    yield from totals.start(None)
+    inside = guard([within(position, math.prod(dims))])
+    yield from totals.accumulate(unflatten(position, dims), inside, scope)
+    if (lanes := lanes_of([position])).terms:
+        totals.reduce_lanes(totals.names, emitter.addressing.spell(lanes))
+    size = thread.range.size
+    team = RowPlan(1, math.prod(dims), size, threads=size, repeats=1, width=1)
+    _combine_across_team(emitter, team, [totals], scope)
+    return totals.finish()
+
+
 def _combine_across_team(
     emitter: Emitter, plan: TeamPlan, totals: list[Totals], top: Scope
 ) -> None:
@@ -207,7 +228,7 @@ def _combine_across_warps(
 ) -> None:
     code, access = emitter.code, emitter.addressing.access
     top.comment("Each warp leaves its totals in shared memory, and every thread combines them.")
-    warp = Lane("warp", plan.team // in_warp, 1)
+    warp = Lane(f"warp{plan.team // in_warp}_row", plan.team // in_warp, 1)
     lane = Lane("lane", 1, 0) if plan.lane in plan.swept_lanes else plan.lane
     dims = warp.range.size, plan.teams, lane.range.size
     own, every = (
@@ -227,4 +248,4 @@ def _combine_across_warps(
             top.add(access("store", array, own, is_first, name))
     top.add("cuda.syncthreads()")
     for total, shared in zip(totals, arrays, strict=True):
-        total.reduce_lanes([access("load", array, every, ()) for array in shared], "warp")
+        total.reduce_lanes([access("load", array, every, ()) for array in shared], warp.name)

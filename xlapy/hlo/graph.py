@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -187,7 +187,9 @@ class Computation:
         new.inherit(old.origin)
         for user in old.users:
             if user is not new:
-                self.set_operands(user, (new if x is old else x for x in user.operands))
+                user.operands = tuple([new if x is old else x for x in user.operands])
+                self.graph.remove_edge(old, user)
+                self.graph.add_edge(new, user)
         if self.root is old:
             self.root = new
         self.remove_if_unused(old)
@@ -212,12 +214,14 @@ class Computation:
         stack: list[tuple[Instruction | None, Iterator[Instruction]]]
         stack = [(None, iter([self.root] if roots is None else roots))]
         while stack:
-            operand = next((x for x in stack[-1][1] if x not in seen and x not in skip), None)
-            if operand is not None:
-                seen.add(operand)
-                stack.append((operand, iter(operand.operands)))
-            elif (finished := stack.pop()[0]) is not None:
-                order.append(finished)
+            for operand in stack[-1][1]:
+                if operand not in seen and operand not in skip:
+                    seen.add(operand)
+                    stack.append((operand, iter(operand.operands)))
+                    break
+            else:
+                if (finished := stack.pop()[0]) is not None:
+                    order.append(finished)
         return order
 
     def instructions(self) -> list[Instruction]:
@@ -251,6 +255,23 @@ class Computation:
         twin.parameters, twin.root = [copies[x] for x in self.parameters], copies[self.root]
         return twin
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Flat, since pickle would otherwise recurse along the longest chain."""
+        place = {x: number for number, x in enumerate(self.instructions())}
+        rows = [
+            (x.op, [place[y] for y in x.operands], x.shape, x.name, x.origin, x.annotations)
+            for x in place
+        ]
+        return self.name, rows, [place[x] for x in (self.root, *self.parameters)]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        (name, rows, ends), made = state, list[Instruction]()
+        Computation.__init__(self, name)
+        for op, operands, *notes in rows:
+            made.append(x := self.add(op, *map(made.__getitem__, operands)))
+            x.shape, x.name, x.origin, x.annotations = notes
+        self.root, *self.parameters = map(made.__getitem__, ends)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -270,6 +291,8 @@ class Module:
     aliases: tuple[Alias, ...] = ()
     # The parameter shapes, then the result's, where the header declares their layouts.
     entry_layout: tuple[AnyShape, ...] | None = None
+    header: Mapping[str, str] = field(default_factory=dict)  # What it says of devices, as text.
+    ranks: int = 0  # How many run it together. A pass leaves this here, if any op needs it.
 
     def computations(self) -> list[Computation]:
         """Those that the entry needs, callees first and the entry last."""
@@ -285,6 +308,15 @@ class Module:
 
     def instructions(self) -> list[Instruction]:
         return [x for computation in self.computations() for x in computation.instructions()]
+
+    def holding(self, is_wanted: Callable[[Op], bool]) -> set[Computation]:
+        """The computations that hold such an op, or call one that does."""
+        found: set[Computation] = set()
+        for computation in self.computations():
+            is_caller = found and not found.isdisjoint(computation.callees)
+            if is_caller or any(is_wanted(x.op) for x in computation.graph):
+                found.add(computation)
+        return found
 
     def copy(self) -> Module:
         copies: dict[Computation, Computation] = {}

@@ -12,11 +12,11 @@ XLA counterpart: Shape and ShapeUtil.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from xlapy.hlo.element_type import ElementType
@@ -64,9 +64,9 @@ class TupleShape:
     elements: tuple[AnyShape, ...]
 
     @cached_property
-    def first_leaves(self) -> Dims:
-        """Where each element starts among the leaves, and then how many leaves there are."""
-        return (0, *itertools.accumulate(map(_count_leaves, self.elements)))
+    def starts(self) -> list[int]:
+        """How many leaves come before each element."""
+        return list(accumulate((len(leaves(element)) for element in self.elements), initial=0))
 
     def __repr__(self) -> str:
         return f"({', '.join(map(repr, self.elements))})"
@@ -105,13 +105,9 @@ def leaf_range(shape: AnyShape, path: Dims) -> range:
     start = 0
     for index in path:
         assert isinstance(shape, TupleShape)
-        start += shape.first_leaves[index]
+        start += shape.starts[index]
         shape = shape.elements[index]
-    return range(start, start + _count_leaves(shape))
-
-
-def _count_leaves(shape: AnyShape) -> int:
-    return 1 if isinstance(shape, Shape) else shape.first_leaves[-1]
+    return range(start, start + len(leaves(shape)))
 
 
 def one_or_tuple(shapes: Iterable[AnyShape]) -> AnyShape:

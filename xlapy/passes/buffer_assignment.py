@@ -22,12 +22,13 @@ from xlapy.hlo import ops
 from xlapy.hlo.element_type import PRED
 from xlapy.hlo.graph import Computation, Instruction
 from xlapy.hlo.ops.transfer import Transfer
+from xlapy.hlo.ops.unit import UnitCall
 from xlapy.hlo.packing import pack
 from xlapy.hlo.shape import Shape
 from xlapy.passes.dataflow import Dataflow, Value
-from xlapy.passes.fusion.accesses import Accesses, trace_accesses, updated_operands, updater
+from xlapy.passes.fusion.accesses import Accesses, accesses_of, updated_operands, updater
 from xlapy.passes.fusion.plans import UpdatePlan
-from xlapy.passes.fusion.region import Region
+from xlapy.passes.loops.residence import stacked_positions
 from xlapy.passes.scheduler import schedule
 from xlapy.passes.sort_plan import scratch_sizes
 
@@ -63,6 +64,26 @@ class Copy:
     source: Buffer
     target: Buffer
 
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [self.source]
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [self.target]
+
+
+@dataclass
+class SideBySide:
+    """Launches and copies that share a kernel."""
+
+    steps: list[Step]
+
+    @property
+    def homes(self) -> list[Buffer]:
+        own = (step for step in self.steps if isinstance(step, Launch | Copy))
+        return list(dict.fromkeys(b.home for step in own for b in (*step.inputs, *step.outputs)))
+
 
 @dataclass
 class Loop:
@@ -78,7 +99,7 @@ class Branch:
     branches: list[list[Step]]
 
 
-Step = Launch | Copy | Loop | Branch
+Step = Launch | Copy | SideBySide | Loop | Branch
 
 
 @dataclass
@@ -87,6 +108,7 @@ class Shared:
 
     device: DeviceDescription
     constants: dict[bytes, Buffer] = field(default_factory=dict)
+    rank: Buffer = field(default_factory=lambda: Buffer(4))
 
 
 def assign_buffers(
@@ -111,7 +133,7 @@ class _Assigner:
 
     def run(self) -> list[Step]:
         flow = self.dataflow
-        self.accesses: Callable[[Instruction], Accesses] = cache(_accesses)
+        self.accesses: Callable[[Instruction], Accesses] = cache(accesses_of)
         self.buffers = dict(zip(flow.inputs, self.inputs, strict=True))
         self.writable = set(self.outputs)
         order = schedule(flow, self._wanted_overwrites())
@@ -132,14 +154,20 @@ class _Assigner:
         if isinstance(op := value.instruction.op, ops.Constant):
             data = pack(op.value).tobytes()
             return self.shared.constants.setdefault(data, Buffer(len(data), data))
-        return self.buffers[value]
+        return self.shared.rank if isinstance(op, ops.ReplicaId) else self.buffers[value]
 
     def _updated(self, x: Instruction) -> list[tuple[Value, Value]]:
         """The results of a step that must begin as one of its operands, each with that operand."""
         flow = self.dataflow
+        if isinstance(x.op, ops.While) and x.op.grid:
+            stacks = stacked_positions(x.op.body).values()
+            return [(flow.values[x][n], flow.operands(x)[n]) for n in stacks]
         if isinstance(x.op, ops.While):
             pairs = zip(flow.values[x], flow.operands(x), strict=True)
             return [(new, old) for new, old in pairs if new != old]
+        if isinstance(x.op, UnitCall):
+            olds = map(flow.operands(x).__getitem__, x.op.updated)
+            return [(flow.values[x][n], old) for n, old in zip(x.op.in_place, olds, strict=True)]
         if isinstance(x.op, ops.Fusion) and isinstance(x.op.plan, UpdatePlan):
             update = updater(self.accesses(x).region)
             assert update is not None
@@ -185,10 +213,12 @@ class _Assigner:
             is_free = (
                 buffer in self.writable and buffer not in taken and self.last_read[old] == time
             )
-            # A loop's unchanged state may be the same array as some that it changes.
+            # A loop may also start from the same array in a place that it only reads.
             is_safe = (
-                old not in flow.values[x]
+                flow.operands(x).count(old) == [y for _, y in self._updated(x)].count(old)
                 if isinstance(x.op, ops.While)
+                else operands.count(buffer) == 1
+                if isinstance(x.op, UnitCall)
                 else self._may_overwrite(new, buffer)
             )
             if is_free and is_safe:
@@ -201,6 +231,11 @@ class _Assigner:
                 self._fresh(value, time)
         results = [self._buffer(value) for value in flow.values[x]]
         match x.op:
+            case ops.While(_, body, _, grid) if grid:
+                stacks = stacked_positions(body).values()
+                read = [buffer for n, buffer in enumerate(operands) if n not in stacks]
+                made = [self._buffer(v) for v in flow.values[x] if v.instruction is x]
+                self.steps.append(Launch(x, read, made))
             case ops.While(condition, body, trip_count):
                 predicate = Buffer(Shape(PRED, ()).nbytes)
                 test = assign_buffers(condition, results, [predicate], self.shared)
@@ -266,8 +301,3 @@ class _Assigner:
     def _copy(self, shape: Shape, source: Buffer, target: Buffer) -> None:
         if source is not target and shape.size:
             self.steps.append(Copy(shape, source, target))
-
-
-def _accesses(x: Instruction) -> Accesses:
-    assert isinstance(x.op, ops.Fusion)
-    return trace_accesses(Region.of_computation(x.op.callee), x.op.plan)

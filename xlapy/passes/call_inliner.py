@@ -11,7 +11,7 @@ from xlapy.hlo.ops import Call
 from xlapy.limits import MAX_INSTRUCTIONS
 
 
-def inline_calls(module: Module) -> None:
+def check_inlined_size(module: Module) -> None:
     sizes: dict[Computation, int] = {}
     for computation in module.computations():
         sizes[computation] = sum(
@@ -21,6 +21,10 @@ def inline_calls(module: Module) -> None:
         raise UnsupportedError(
             f"with its calls inlined the module has over {MAX_INSTRUCTIONS} instructions"
         )
+
+
+def inline_calls(module: Module) -> None:
+    check_inlined_size(module)
     for computation in module.computations():  # Callees come first, so each is already flat.
         for x in computation.post_order():
             if isinstance(x.op, Call):

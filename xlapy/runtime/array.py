@@ -296,10 +296,12 @@ class Array(ArrayMethods):
         array = self.to_device("cpu") if device != own else self
         if copy and array is self:
             array = Array(form, self._readable().copy(form.size))
-        return dlpack.export(array._memory(stream), device[0], max_version, array is not self)
+        return dlpack.export(array._memory(stream), device, max_version, array is not self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU if self._form.memory is HostBlock else dlpack.CUDA, 0
+        if self._form.memory is HostBlock:
+            return dlpack.CPU, 0
+        return dlpack.CUDA, self._block.gpu.number  # type: ignore[attr-defined]
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

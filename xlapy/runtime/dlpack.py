@@ -102,12 +102,12 @@ def _opened(capsule: Any) -> tuple[_TensorHeader, ctypes.c_uint64 | None]:
     return _TensorHeader.from_address(start + _VERSIONED_HEADER_BYTES), flags
 
 
-def export(memory: Memory, device: int, max_version: Any, is_copied: bool) -> Any:
+def export(memory: Memory, device: tuple[int, int], max_version: Any, is_copied: bool) -> Any:
     capsule = memory._replace(is_writable=True).as_words().__dlpack__(max_version=max_version)
     tensor, flags = _opened(capsule)
     if flags is not None:
         flags.value = _READ_ONLY * (not memory.is_writable) | _IS_COPIED * is_copied
-    tensor.device_type, tensor.code = device, _code(memory.shape.dtype)
+    tensor.device_type, tensor.device_id, tensor.code = *device, _code(memory.shape.dtype)
     return capsule
 
 

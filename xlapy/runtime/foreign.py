@@ -64,7 +64,7 @@ def _from_dlpack(x: Any) -> Any:
         raise BufferError(f"it is on a device of DLPack's type {kind}; move it to the host")
     from xlapy.runtime.cuda.driver import gpu
 
-    _require_first_gpu(number)
+    _require_gpu(gpu().number, number)
     return _on_gpu(dlpack.memory_of(x, int(gpu().activate().stream)))
 
 
@@ -80,14 +80,14 @@ def _from_cuda_interface(x: Any, interface: dict[str, Any]) -> Array:
     )
     device, stream = gpu().activate(), interface.get("stream")
     if shape.size:
-        _require_first_gpu(device.holder_of(address))
+        _require_gpu(device.number, device.holder_of(address))
     device.wait_for(stream)
     return _on_gpu(Memory(address, shape, interface.get("strides"), not is_read_only, x), stream)
 
 
-def _require_first_gpu(number: int) -> None:
-    if number:
-        raise BufferError(f"it is on GPU {number}, and xlapy uses GPU 0")
+def _require_gpu(ours: int, number: int) -> None:
+    if number != ours:
+        raise BufferError(f"it is on GPU {number}, and xlapy uses GPU {ours}")
 
 
 def _on_gpu(memory: Memory, stream: int | None = None) -> Array:

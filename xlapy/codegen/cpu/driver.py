@@ -1,15 +1,15 @@
 """Records a program's thunks as one native function, so that a call crosses from Python once.
 
-    void run(i64* allocations)
+    void run_0(i64* allocations)
 
 Loops and branches are those of the machine. A kernel that is long enough goes to the thread pool.
+A program with collectives or callbacks has such a function for each segment between them.
 
 XLA counterpart: the CPU runtime's ThunkExecutor.
 """
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,12 +17,14 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from xlapy.codegen.cpu.target import cores, target_machine
+from xlapy.codegen.identity import identity
 from xlapy.program import (
     MAX_ARGUMENTS,
     ConditionalThunk,
     Kernel,
     KernelThunk,
     Program,
+    SequentialThunk,
     Slice,
     WhileThunk,
 )
@@ -37,7 +39,7 @@ CHUNKS_PER_CORE = 8
 
 
 def symbol_of(kernel: Kernel) -> str:
-    return f"kernel_{hashlib.sha256(kernel.source.encode()).hexdigest()[:24]}"
+    return f"kernel_{identity(kernel.source)[:24]}"
 
 
 def chunks(kernel: Kernel) -> int:
@@ -49,10 +51,10 @@ def chunks(kernel: Kernel) -> int:
 def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> list[bytes]:
     """The object code of the kernels and of their driver."""
     driver = _Driver()
-    program.thunk.initialize(driver)
-    driver.builder.ret_void()
+    for number, segment in enumerate(program.segments):
+        driver.record(f"run_{number}", segment)
     return [
-        *binaries.values(),
+        *{symbol_of(kernel): code for kernel, code in binaries.items()}.values(),
         target_machine(target, 0).emit_object(llvm.parse_assembly(str(driver.module))),
     ]
 
@@ -60,14 +62,18 @@ def link(program: Program, binaries: Mapping[Kernel, bytes], target: str) -> lis
 class _Driver:
     def __init__(self) -> None:
         self.module = ir.Module("driver")
-        run = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "run")
-        self.builder, (self.allocations,) = ir.IRBuilder(run.append_basic_block()), run.args
         self.parallel = ir.Function(self.module, PARALLEL, "xlapy_parallel")
-        self.arguments = self.builder.alloca(I64, MAX_ARGUMENTS)
         self.interrupted = ir.Function(self.module, INTERRUPTED, "xlapy_interrupted")
+
+    def record(self, name: str, segment: SequentialThunk) -> None:
+        run = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), name)
+        self.builder, (self.allocations,) = ir.IRBuilder(run.append_basic_block()), run.args
+        self.arguments = self.builder.alloca(I64, MAX_ARGUMENTS)
         self.clock, self.microseconds = self.builder.alloca(I64), self.builder.alloca(I64)
         for counter in self.clock, self.microseconds:
             self.builder.store(I64(0), counter)
+        segment.initialize(self)
+        self.builder.ret_void()
 
     def address(self, buffer: Slice) -> Any:
         start = self.builder.load(self.builder.gep(self.allocations, [I64(buffer.allocation)]))

@@ -49,7 +49,7 @@ class Machine:
         """An f32, rounded to a narrower float."""
 
     def shortcut(self, name: str, dtype: ElementType, *operands: Tile) -> Any:
-        """A 16-bit float result by a quicker way than that of f32, or `None` if there is none."""
+        """A float result by a quicker way than the general one, or `None` if there is none."""
 
     def permute(self, x: Tile, positions: Static) -> Any:
         """The elements of `x` at some flat positions."""
@@ -85,7 +85,16 @@ class Machine:
         self, combine: Any, x: Tile, blocks: int, threads: int, where: Tile
     ) -> Any: ...
 
+    def syncthreads(self) -> None: ...
+
     def sync_cluster(self) -> None: ...
+
+    def mailbox(self, blocks: int) -> Any:
+        """This and the two after it are described in `cluster.py`."""
+
+    def send(self, at: Address, value: Tile, mail: Buffer, meeting: Tile, rank: Tile) -> None: ...
+
+    def meet(self, mail: Buffer, meeting: Tile, blocks: int, size: Tile) -> None: ...
 
     def any_in_block(self, x: Tile) -> Any:
         """A barrier that also says whether the scalar `x` is true in any thread."""
@@ -151,6 +160,10 @@ class Buffer:
 
 class Input(Buffer):
     """A buffer that nothing writes while the kernel runs."""
+
+
+class Preloaded(Input):
+    """An input whose loads must stay where they are, ahead of a wait or a loop."""
 
 
 class Pending(Buffer):

@@ -54,7 +54,7 @@ class GetTupleElement(Structural, opcode="get-tuple-element"):
 
     def infer(self, x: AnyShape) -> AnyShape:
         elements = x.elements if isinstance(x, TupleShape) else ()
-        if not 0 <= self.index < len(elements):  # Spelling a wide tuple takes long.
+        if not 0 <= self.index < len(elements):  # A message for each element would be quadratic.
             raise ShapeError(f"{x} has no element {self.index}")
         return elements[self.index]
 
@@ -92,6 +92,7 @@ class While(Structural, opcode="while"):
     condition: Computation = attribute("condition", COMPUTATION)
     body: Computation = attribute("body", COMPUTATION)
     trip_count: int | None = field(default=None, compare=False)  # Left here by a pass.
+    grid: Any = field(default=None, compare=False)  # Likewise, if one kernel runs the whole loop.
 
     def infer(self, state: AnyShape) -> AnyShape:
         require_signature(self.condition, [state], Shape(PRED, ()))
@@ -224,11 +225,11 @@ class CustomCall(Structural, opcode="custom-call"):
     config: str = attribute("backend_config", VERBATIM, "")
     called: tuple[Computation, ...] = attribute("called_computations", COMPUTATIONS, ())
     api_version: str = attribute("api_version", VERBATIM, "")
+    has_side_effect: bool = attribute("custom_call_has_side_effect", BOOLEAN, False)
 
     hints = (
         "operand_layout_constraints",
         "output_to_operand_aliasing",
-        "custom_call_has_side_effect",
         "schedule",
     )
 

@@ -4,8 +4,9 @@
     out at (block, thread * 8 + lane) -> ... -> reduce at (block,), which is the team's own row,
     so the team sweeps it in stage 0 -> x at (block, thread * 8 + lane), which is already there.
 
-A reduction that is reached at any other index is swept by each thread alone. So any region can
-run under any plan that fits its outputs, and what is slow is for the cost model to refuse.
+A reduction that is reached at any other index is swept by the block if all its threads want that
+one, and otherwise by each thread alone. So any region can run under any plan that fits its outputs,
+and what is slow is for the cost model to refuse.
 
 XLA counterpart: HloFusionAnalysis and ComputeGroupedOutputToInputIndexing.
 """
@@ -31,7 +32,7 @@ from xlapy.indexing import (
     simplify,
     within,
 )
-from xlapy.indexing.expression import variables_of
+from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.dot_plan import DotPlan, ProductPlan, SkinnyPlan
 from xlapy.passes.fusion.nests.analysis import find_nest
 from xlapy.passes.fusion.nests.plan import NestedPlan, PlannedNest
@@ -45,8 +46,10 @@ from xlapy.passes.fusion.reads import (
     Read,
     apply_map,
     as_scan,
+    block_sweep,
     downstream,
     guard,
+    innermost_step,
     locate,
     reads,
     reshaped,
@@ -102,6 +105,7 @@ class Accesses:
     staged: list[Staged]
     nest: PlannedNest | None
     columns: list[Instruction]  # The reductions over the rows that a block takes in turn.
+    by_block: list[Read]  # Those that a whole block wants at one index, and sweeps together.
 
     @property
     def _as_first_sweep(self) -> dict[Variable, Expression]:
@@ -125,6 +129,25 @@ class Accesses:
                 if lanes == own and aligned % vector == 0 == plan.width % vector and vector <= 16:
                     held[x] = swept[0]
         return held
+
+    @cached_property
+    def _conditions(self) -> dict[tuple[Instruction, Index], Guard]:
+        """For each value, the guards that hold on every path by which it is used."""
+        found: dict[tuple[Instruction, Index], Guard] = {
+            read[:2]: () for w in self.writes for read in (*w.values, *dict(w.loaded).values())
+        }
+        for key in sorted(self.evaluated, key=lambda key: -key[0].id):
+            for x, index, where in self.evaluated[key]:
+                own = (*found.get(key, ()), *where)
+                found[x, index] = tuple(c for c in found.get((x, index), own) if c in own)
+        return found
+
+    def needed_where(self, x: Instruction, index: Index) -> Guard:
+        """Where a load matters. On the unused side of a concatenation, its value is dropped."""
+        known = variables_of([*index, self.plan.block, self.plan.thread])
+        # A schedule may peel steps off a sweep, and so load at indices that were never traced.
+        found = () if innermost_step(index) else self._conditions.get((x, index), ())
+        return guard([*locate(index, x.array.dims)[1], *(_for_some(c, known) for c in found)])
 
     def may_overwrite(self, output: int, inputs: Iterable[Instruction]) -> bool:
         """Whether an output can share its buffer with some inputs: each thread must read in them
@@ -153,6 +176,13 @@ class Accesses:
         )
 
 
+def _for_some(constraint: Constraint, known: frozenset[Variable]) -> Constraint:
+    """What must hold of the `known` variables, for a constraint to hold at some of the others."""
+    x, (lower, upper) = constraint
+    rest = add_terms(term for term in x.terms if not term[0].variables <= known)
+    return Constraint(x - rest, Interval(lower - rest.range.upper, upper - rest.range.lower))
+
+
 def trace_accesses(region: Region, plan: Plan) -> Accesses:
     stages = _stages(region, plan)
     stage_of = {x: number for number, stage in enumerate(stages) for x in stage}
@@ -162,15 +192,23 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
     writes = _nested_writes(planned) if planned else _writes(region, plan, write_sweep, stages)
     evaluated: dict[tuple[Instruction, Index], list[Read]] = {}
     loads: dict[Instruction, dict[Index, None]] = defaultdict(dict)
+    checked: set[Index] = set()
     pending = [read for w in writes for read in (*w.values, *(source for _, source in w.loaded))]
     reached: set[Instruction] = set()
     columns: list[Instruction] = []
+    by_block: list[Read] = []
     staged, product = list[Staged](), last_product(region)
     while pending:
         x, index, _ = pending.pop()
         if x not in region.members:
             loads[x][index] = None
         elif (x, index) not in evaluated:
+            if index in checked and not planned and isinstance(x.op, ops.Pointwise):
+                # Most instructions come this short way.
+                evaluated[x, index] = wanted = reads(x, index).operands
+                pending += wanted
+                _check_size(len(evaluated), ())
+                continue
             swept: Index = ()
             if isinstance(x.op, ops.Scatter):
                 raise NoPlanError("a scatter can only be the root of its kernel")
@@ -199,12 +237,16 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
                 pending += evaluated[x, index]
                 reached.add(x)
                 continue
+            elif (position := block_sweep(x, index, plan.thread)) is not None:
+                swept = unflatten(position, swept_dims(x))
+                by_block.append(Read(x, index))
             elif isinstance(x.op, SWEEPING):
                 swept = serial_sweep(x, index)
             operands, loaded = reads(x, index, swept)
             evaluated[x, index] = operands + [source for _, source in loaded]
             pending += evaluated[x, index]
-            _check_size(region, len(evaluated), index)
+            _check_size(len(evaluated), index)
+            checked.add(index)
     if isinstance(plan, TeamPlan) and not reached:
         raise NoPlanError("no reduction is read along the team's own row")
     if isinstance(plan, ProductPlan) and not reached:
@@ -215,8 +257,23 @@ def trace_accesses(region: Region, plan: Plan) -> Accesses:
         staged = planned.streamed
         read |= {x: [s.read.index for s in slabs] for x, slabs in planned.planes.items()}
     return Accesses(
-        region, plan, writes, evaluated, read, stages, write_sweep, staged, planned, columns
+        region,
+        plan,
+        writes,
+        evaluated,
+        read,
+        stages,
+        write_sweep,
+        staged,
+        planned,
+        columns,
+        by_block,
     )
+
+
+def accesses_of(x: Instruction) -> Accesses:
+    assert isinstance(x.op, ops.Fusion)
+    return trace_accesses(Region.of_computation(x.op.callee), x.op.plan)
 
 
 def last_product(region: Region) -> Instruction | None:
@@ -259,7 +316,7 @@ def _is_carried(x: Instruction, index: Index, plan: Plan) -> bool:
     return x.array.dims == plan.dims and index == plan.positions[0]
 
 
-def _check_size(region: Region, evaluations: int, index: Index) -> None:
+def _check_size(evaluations: int, index: Index) -> None:
     if evaluations > MAX_EVALUATIONS:
         raise NoPlanError(f"the kernel would evaluate more than {MAX_EVALUATIONS} values")
     if any(i.divisions > MAX_DIVISIONS for i in index):
@@ -288,7 +345,7 @@ def _depths(region: Region, heroes: set[Instruction]) -> dict[Instruction, int]:
     """For each member, how many of the team's reductions lead to it in a chain, itself included."""
     depths: dict[Instruction, int] = {}
     for x in region.ordered:
-        depths[x] = max((depths.get(y, 0) for y in x.operands), default=0) + (x in heroes)
+        depths[x] = max([0, *[depths.get(y, 0) for y in x.operands]]) + (x in heroes)
     return depths
 
 

@@ -15,12 +15,14 @@ from functools import lru_cache
 from xlapy.device import DeviceDescription
 from xlapy.hlo import ops
 from xlapy.hlo.element_type import ElementType
-from xlapy.hlo.graph import Instruction
+from xlapy.hlo.fingerprint import fingerprint
+from xlapy.hlo.graph import Computation, Instruction, Module
 from xlapy.hlo.ops.base import others
 from xlapy.hlo.shape import Dims, Shape
 from xlapy.options import Options
 from xlapy.passes.fusion import cost_model
 from xlapy.passes.fusion.accesses import (
+    Accesses,
     geometry,
     last_product,
     trace_accesses,
@@ -45,7 +47,7 @@ from xlapy.passes.fusion.plans import (
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import PANEL
-from xlapy.passes.fusion.work import KernelWork, count_work, unreshaped
+from xlapy.passes.fusion.work import KernelWork, count_work, preloadable, unreshaped
 from xlapy.program import MAX_ARGUMENTS
 
 MAX_PIECES = 4
@@ -84,7 +86,11 @@ class Planner:
         self.device, self.options = device, options
         self.uses_tensor_cores = device.is_gpu and "tensor_cores" not in options.disable
         self.fuses_nests = not {"nests", "tensor_cores"} & set(options.disable)
+        # The arguments, which a kernel may load while it waits for the one before it.
+        self.settled: set[Instruction] = set()
         self._outcomes: dict[Hashable, Estimate | str] = {}
+        self._combiners: dict[str, Computation] = {}
+        self._prices: dict[Hashable, Estimate] = {}
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
 
@@ -100,16 +106,26 @@ class Planner:
             raise NoPlanError(outcome)
         return outcome
 
+    def estimate(self, region: Region, plan: Plan) -> Estimate:
+        """`price`, once for all the layers of a model."""
+        if (key := (self._structure(region), plan)) not in self._prices:
+            self._prices[key] = self.price(region, plan)
+        return self._prices[key]
+
     def _structure(self, region: Region) -> Hashable:
         """Equal for regions that differ only in their names, as the layers of a model do."""
         place = {x: n for n, x in enumerate((*region.inputs, *region.ordered))}
         for x in region.members.difference(self._kind_of):
-            self._kind_of[x] = self._kinds.setdefault(
-                (x.op, *(y.shape for y in x.operands)), len(self._kinds)
-            )
+            kind = x.op.map_computations(self._first_like), *(y.shape for y in x.operands)
+            self._kind_of[x] = self._kinds.setdefault(kind, len(self._kinds))
         members = [(self._kind_of[x], *map(place.get, x.operands)) for x in region.ordered]
         aliases = [place.get(unreshaped(x)) for x in region.inputs]
-        return *members, tuple(aliases), tuple(map(place.get, region.outputs))
+        settled = tuple(x in self.settled for x in region.inputs)
+        return *members, tuple(aliases), settled, tuple(map(place.get, region.outputs))
+
+    def _first_like(self, combiner: Computation) -> Computation:
+        """A pass makes a new combiner for each reduction that it adds."""
+        return self._combiners.setdefault(fingerprint(Module("", combiner)), combiner)
 
     def ranked(self, region: Region, *, every: bool = False) -> list[Estimate]:
         """The plans that can run a region, cheapest first. The autotuner asks for `every` one."""
@@ -126,12 +142,27 @@ class Planner:
         return sorted(estimates, key=lambda estimate: estimate.seconds)
 
     def price(self, region: Region, plan: Plan) -> Estimate:
-        work = count_work(trace_accesses(region, plan), self.device)
+        accesses = trace_accesses(region, plan)
+        work = self._overlapped(accesses, count_work(accesses, self.device))
         if self.device.is_gpu and work.shared_bytes > self.device.shared_bytes:
             raise NoPlanError(f"it would need {work.shared_bytes} bytes of shared memory")
         return Estimate(
             plan, work, (self.options.cost_model or cost_model.estimate)(work, self.device)
         )
+
+    def _overlapped(self, accesses: Accesses, work: KernelWork) -> KernelWork:
+        """Loads that it makes while it waits count half, as they still compete with others."""
+        settled = self.settled.intersection(accesses.loads)
+        if len(settled) == len(accesses.loads) or not cost_model.leaves_room(work, self.device):
+            return work
+        early = preloadable(accesses, settled)
+        if 2 * sum(x.array.nbytes for x in early) < work.memory_bytes:
+            return work
+        later = {x: indices for x, indices in accesses.loads.items() if x not in early}
+        rest = count_work(replace(accesses, loads=later), self.device)
+        traffic = "memory_bytes", "l2_bytes", "cache_lines"
+        work = replace(work, round_trips=work.round_trips - 0.5)  # What is left comes from L2.
+        return replace(work, **{n: (getattr(work, n) + getattr(rest, n)) / 2 for n in traffic})
 
     def candidates(self, region: Region, *, every: bool) -> Iterator[Plan]:
         width = self.vector_width(region)
@@ -271,7 +302,8 @@ class Planner:
         self, results: int, length: int, lanes: int, *, is_skewed: bool = False
     ) -> Iterator[Plan]:
         covered = length + (lanes - 1) * is_skewed
-        for held in 16, lanes:
+        # With more to a thread, a row such as 768 fills a team that 16 would leave a quarter idle.
+        for held in 16, lanes, *[MAX_HELD] * (length < power_of_two(length)):
             team = min(power_of_two(length / max(held, lanes)), 512)
             repeats = ceil_div(covered, team * lanes)
             if repeats * lanes > MAX_HELD:

@@ -46,6 +46,9 @@ from xlapy.passes.fusion.region import Region
 
 Guard = tuple[Constraint, ...]
 
+WARP = 32
+MOST_IN_BLOCK_SWEEP = 32  # Elements a thread.
+
 
 class Lane(Variable):
     """Runs over one axis of a thread's tile, so all its values are at hand at once."""
@@ -90,6 +93,11 @@ class Loaded(Variable):
 
 def is_indirect(index: Index) -> bool:
     return any(isinstance(v, Loaded) for v in variables_of(index))
+
+
+def is_fixed(index: Index) -> bool:
+    """Whether a thread knows it from the start: it follows no loop counter and no data."""
+    return not any(isinstance(v, Loaded | Step) for v in variables_of(index))
 
 
 class Skew(Variable):
@@ -154,10 +162,10 @@ _MAPS: WeakKeyDictionary[Instruction, tuple[IndexingMap, ...]] = WeakKeyDictiona
 
 
 def operand_maps(x: Instruction) -> tuple[IndexingMap, ...]:
-    if x not in _MAPS:
+    if (maps := _MAPS.get(x)) is None:
         op = x.op.map_computations(lambda _: None)  # type: ignore[arg-type,return-value]
-        _MAPS[x] = _simplified_maps(op, result_shape(x), *(y.array for y in x.operands))
-    return _MAPS[x]
+        maps = _MAPS[x] = _simplified_maps(op, result_shape(x), *(y.array for y in x.operands))
+    return maps
 
 
 @lru_cache(maxsize=1 << 12)
@@ -199,13 +207,27 @@ def serial_sweep(x: Instruction, index: Index) -> Index:
     return simplified(steps)
 
 
+def block_sweep(x: Instruction, index: Index, thread: Variable) -> Expression | None:
+    """A thread's positions in a short reduction that its whole block wants, such as a norm."""
+    threads = thread.range.size
+    is_common = all(type(v) is Variable and v is not thread for v in variables_of(index))
+    if not isinstance(x.op, ops.Reduce) or not is_common or threads % WARP:
+        return None
+    if not WARP < (length := math.prod(dims := swept_dims(x))) <= MOST_IN_BLOCK_SWEEP * threads:
+        return None
+    each = -(-length // threads)
+    width = math.gcd(128 // max(16, x.operands[0].array.dtype.bits), dims[-1], each)
+    vector = Lane(f"sum{each // width}_row", each // width, 1) * threads + thread
+    return simplify(vector * width + Lane(f"sum{width}_lane", width, 0))
+
+
 def reads(x: Instruction, index: Index, swept: Index = ()) -> Reads:
     """What `x` reads at `index`, and at one point of its range if it sweeps one.
 
     For an op that chooses, the first read whose guard holds is taken, and otherwise the last.
     """
     if isinstance(x.op, ops.Pointwise):
-        return Reads([Read(operand, index if operand.array.rank else ()) for operand in x.operands])
+        return Reads([Read(operand, index if operand.array.dims else ()) for operand in x.operands])
     if isinstance(x.op, ops.GetTupleElement):
         return Reads([Read(x.operands[0], index)])
     if isinstance(x.op, Rearrangement):

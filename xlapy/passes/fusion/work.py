@@ -9,6 +9,7 @@ XLA counterpart: GpuHloCostAnalysis and CoalescingAnalysis.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Shape
 from xlapy.indexing import Expression, Index, Variable
-from xlapy.indexing.expression import variables_of
+from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
 from xlapy.passes.fusion.nests.plan import PlannedNest
@@ -32,8 +33,11 @@ from xlapy.passes.fusion.plans import RowPlan, TeamPlan, UpdatePlan, ceil_div
 from xlapy.passes.fusion.reads import (
     CHOOSING,
     SWEEPING,
+    Address,
     Lane,
+    Step,
     innermost_step,
+    is_fixed,
     lanes_of,
     locate,
     result_shape,
@@ -49,6 +53,7 @@ CLUSTER_BARRIERS = 3  # What one is worth in those of a block.
 UNMASKED_SHARE = 0.7  # A guess at the tiles that a mask leaves.
 CPU_L1_BYTES = 32 << 10
 STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
+MOST_PRELOADED = 96  # Registers.
 LOADS_IN_FLIGHT = 4  # How many steps of a simple loop the assembler overlaps.
 
 
@@ -86,7 +91,19 @@ def _distinct(ordered: Any) -> Any:
 
 @lru_cache(maxsize=1 << 13)
 def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescription) -> Traffic:
-    start, lanes, aligned = split_lanes(offset)
+    (start, lanes, aligned), inner = split_lanes(offset), innermost_step([offset])
+    # Only the first block is looked at, so many offsets come to the same.
+    still = {v for v in start.variables if not isinstance(v, Lane) and v.name != "thread"} - {inner}
+    moving = add_terms(term for term in start.terms if not term[0].variables <= still)
+    origin = (start - moving).evaluate(dict.fromkeys(still, 0))
+    return _traffic(Address(moving + origin, lanes, aligned), inner, bits, threads, device)
+
+
+@lru_cache(maxsize=1 << 13)
+def _traffic(
+    address: Address, inner: Step | None, bits: int, threads: int, device: DeviceDescription
+) -> Traffic:
+    (start, lanes, aligned), offset = address, address.start + address.lanes
     point: dict[Variable, Any] = dict.fromkeys(offset.variables, 0)
     for v in offset.variables:
         if isinstance(v, Lane):
@@ -107,17 +124,16 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
         threads, device.warp_size
     )
     # The innermost loop may come back to a sector while it is still in the first-level cache.
-    inner, visits = innermost_step([offset]), [addresses]
-    for later in [{inner: n} for n in range(1, inner.range.size)[:7]] if inner else []:
-        visits.append(np.broadcast_to(offset.evaluate(point | later), starts.shape) * bits // 8)
-    touched = _distinct(np.sort(np.concatenate(visits, None)))
+    visits = [{inner: n} for n in range(inner.range.size)[:8]] if inner else [{}]
+    reached = [np.ravel(offset.evaluate(point | visit)) for visit in visits]
+    touched = _distinct(np.sort(np.concatenate(reached) * bits // 8))
     sectors = len(_distinct(touched // SECTOR_BYTES))
     efficiency = len(touched) * max(bits, 8) / 8 / (sectors * SECTOR_BYTES)
     return Traffic(len(firsts), lines, sectors / len(visits), efficiency)
 
 
 @lru_cache(maxsize=1 << 14)
-def _extent(index: Index) -> tuple[int, int]:
+def extent(index: Index) -> tuple[int, int]:
     """How many lanes a value at `index` has, and in how many loop steps it is computed."""
     lanes = (v.range.size for v in variables_of(index) if isinstance(v, Lane))
     # Lanes that differ only in a digit which the index drops have one value.
@@ -156,16 +172,28 @@ def is_read_whole(x: Instruction, accesses: Accesses) -> bool:
     return sum(_footprint(index, x.array) for index in accesses.loads.get(x, ())) >= x.array.size
 
 
+def preloadable(accesses: Accesses, settled: Iterable[Instruction]) -> list[Instruction]:
+    """Of some inputs that are there before a kernel starts, those that it can load at once."""
+    # Before a product's long sweep, the operands of its epilogue would only take up registers.
+    if isinstance(accesses.plan, DotPlan) or accesses.nest:
+        return []
+    loads = {x: accesses.loads[x] for x in settled if x in accesses.loads}
+    held = {x: [extent(i)[0] for i in own if is_fixed(i)] for x, own in loads.items()}
+    bits = sum(sum(lanes) * x.array.dtype.bits for x, lanes in held.items())
+    return [x for x in loads if len(held[x]) == len(loads[x])] * (bits <= 32 * MOST_PRELOADED)
+
+
 def unreshaped(x: Instruction) -> Instruction:
     return unreshaped(x.operands[0]) if isinstance(x.op, ops.Reshape) else x
 
 
 def _touched(accesses: Accesses) -> list[tuple[Instruction, list[Index]]]:
     """Each input with the indices at which it is read, and each output likewise."""
-    written = [
-        (x, [w.index for w in accesses.writes if x in w.outputs]) for x in accesses.region.outputs
-    ]
-    return [*accesses.loads.items(), *written]
+    written: dict[Instruction, list[Index]] = {x: [] for x in accesses.region.outputs}
+    for write in accesses.writes:
+        for x in write.outputs:
+            written[x].append(write.index)
+    return [*accesses.loads.items(), *written.items()]
 
 
 def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instruction]:
@@ -175,7 +203,7 @@ def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instr
     """
     plan, streamed = accesses.plan, []
     for x, indices in _touched(accesses):
-        touches = plan.blocks * plan.threads * sum(math.prod(_extent(index)) for index in indices)
+        touches = plan.blocks * plan.threads * sum(math.prod(extent(index)) for index in indices)
         if x.array.nbytes * 8 > device.l2_size and 0.5 < touches / x.array.size < 1.5:
             streamed.append(x)
     return streamed if sum(x.array.nbytes for x in streamed) > 2 * device.l2_size else []
@@ -185,14 +213,14 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
     plan = accesses.plan
 
     def instructions(index: Index, each: float) -> float:
-        lanes, steps = _extent(index)
+        lanes, steps = extent(index)
         return ceil_div(lanes, device.instruction_lanes) * steps * each
 
     flops, round_trips = 10.0, 1.0
     for (x, index), reads in accesses.evaluated.items():
         if isinstance(x.op, SWEEPING) and reads:
             index = (*index, *reads[0].index, *reads[1].index)
-            round_trips += _extent(index)[1] / LOADS_IN_FLIGHT
+            round_trips += extent(index)[1] / LOADS_IN_FLIGHT
         flops += instructions(index, _flops(x))
 
     memory_bytes = l2_bytes = cache_lines = held_bytes = 0.0
@@ -200,10 +228,10 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
         shape, fetched, block_bytes = x.array, 0.0, 0.0
         # A held row comes from memory once, and then costs a load from shared memory a sweep.
         if x in accesses.held:
-            flops += sum(_extent(index)[1] for index in indices)
+            flops += sum(extent(index)[1] for index in indices)
             indices = [accesses.held[x]]
         for index in indices:
-            offset, (lanes, steps) = locate(index, shape.dims)[0], _extent(index)
+            offset, (lanes, steps) = locate(index, shape.dims)[0], extent(index)
             seen = traffic(offset, shape.dtype.bits, plan.threads, device)
             terms = split_lanes(offset).start.terms
             flops += steps * seen.instructions + sum(
@@ -232,9 +260,13 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
                 launches, memory_bytes = launches + 1, memory_bytes + 2 * target.array.nbytes
     stages = sum(map(bool, accesses.stages))
     if isinstance(plan, TeamPlan):
-        lanes, turns = _extent((plan.kept,))
+        lanes, turns = extent((plan.kept,))
         flops += sum(map(len, accesses.stages)) * 2 * plan.members.bit_length() * lanes * turns
         stages *= turns * (1 + CLUSTER_BARRIERS * (plan.members > plan.team))
+    flops, stages = (
+        flops + (12 + plan.threads // 16) * len(accesses.by_block),
+        stages + len(accesses.by_block),
+    )
     row_bytes = sum(x.array.dtype.bits // 8 for x in accesses.held)
     if isinstance(plan, RowPlan) and plan.is_held:
         if not row_bytes:
@@ -292,7 +324,7 @@ def _with_nest(work: KernelWork, planned: PlannedNest, device: DeviceDescription
         registers=min(255, 32 + int(scores) * tiles + plan.columns // 2),
         flops=(flops + fmas) * share,
         round_trips=work.round_trips + 2 + plan.steps * waits * share,
-        barriers=int(3 * plan.steps * share),
+        barriers=int(3 * plan.steps * share) + 6 * CLUSTER_BARRIERS * (plan.cluster > 1),
         l2_bytes=work.l2_bytes / 2 * share,
         cache_lines=work.cache_lines * share,
         shared_bytes=planned.shared_bytes + 4 * plan.steps + exchanged,
@@ -306,7 +338,7 @@ def _with_warp_products(work: KernelWork, plan: SkinnyPlan) -> KernelWork:
         work,
         registers=min(255, 48 + products // 32 + plan.terms * plan.tile[plan.tall] // 32),
         flops=work.flops / 2,  # Its arithmetic is on packed pairs.
-        round_trips=work.round_trips + plan.steps,
+        round_trips=work.round_trips + plan.steps - 1 + 1 / LOADS_IN_FLIGHT,
         tensor_products=2 * plan.steps * plan.depth * products * plan.dtype.bits / 16,
     )
 

@@ -24,6 +24,7 @@ from xlapy.passes.fusion.planner import Planner
 from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 
+BRIEF_ON_GPU, BRIEF_ON_CPU = 12e-6, 100e-6  # Seconds.
 SOFTMAX_MARGIN = 4  # For its elementwise passes, which are not priced here, and for its memory.
 
 
@@ -35,7 +36,7 @@ def propose_nests(computation: Computation, planner: Planner) -> dict[Instructio
     graph: nx.Graph[Instruction] = nx.Graph()  # Joins what must be recomputed together.
     for x in computation.post_order():
         if is_op(x, "dot") and math.prod(swept_dims(x)) <= WIDEST:
-            graph.add_edges_from((x, y) for y in _spread(x))
+            _spread(x, graph)
     proposals: dict[Instruction, Region] = {}
     for group in nx.connected_components(graph):
         proposals |= _regions(group, planner)
@@ -51,15 +52,15 @@ def _is_elementwise(x: Instruction) -> bool:
     return is_fusible(x) and not isinstance(x.op, (*SWEEPING, ops.Scatter, ops.GetTupleElement))
 
 
-def _spread(product: Instruction) -> set[Instruction]:
-    """A product with the arrays of its size that follow from it."""
-    found, pending = {product}, [product]
+def _spread(product: Instruction, graph: nx.Graph[Instruction]) -> None:
+    """Joins a product with the arrays of its size that follow from it."""
+    graph.add_node(product)
+    pending = [product]
     while pending:
-        for y in pending.pop().users:
-            if y not in found and _is_elementwise(y) and y.array.size == product.array.size:
-                found.add(y)
-                pending.append(y)
-    return found
+        for y in (x := pending.pop()).users:
+            if _is_elementwise(y) and y.array.size == product.array.size:
+                pending += [y] * (y not in graph)
+                graph.add_edge(x, y)
 
 
 def _behind(start: list[Instruction], belongs: Callable[[Instruction], bool]) -> set[Instruction]:
@@ -70,6 +71,12 @@ def _behind(start: list[Instruction], belongs: Callable[[Instruction], bool]) ->
                 found.add(y)
                 pending.append(y)
     return found
+
+
+def _is_thin(group: set[Instruction], heroes: list[Instruction]) -> bool:
+    """Whether the scores are far fewer than the values that they weigh, as with a single query."""
+    largest = max(y.array.size for x in heroes for y in x.operands)
+    return 16 * next(iter(group)).array.size <= largest
 
 
 def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Region]:
@@ -101,6 +108,10 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
     # The reductions will share the sweep of a product.
     together = sum(e.seconds for x, e in zip(heroes, estimates, strict=True) if is_op(x, "dot"))
     are_nests = all(isinstance(estimate.plan, NestedPlan) for estimate in estimates)
+    # Two short products, the second with the softmax in front, beat a nest's many waits.
+    is_brief = apart <= (BRIEF_ON_GPU if planner.device.is_gpu else BRIEF_ON_CPU)
+    if is_brief and _is_thin(group, heroes):
+        return {}
     margin = SOFTMAX_MARGIN if any(is_op(x, "exponential") for x in group) else 1
     is_huge = some.array.size * 4 > 16 * max(planner.device.l2_size, 16 << 20)
     return regions if are_nests and (together < margin * apart or is_huge) else {}
