@@ -64,13 +64,15 @@ class Workers:
         if _cores.acquire(blocking=False):
             self.count = count
             # loky's workers do not import `__main__`, so a script needs no guard.
-            self._pool = loky.ProcessPoolExecutor(
-                count,
-                initializer=_get_ready,
-                initargs=(self.backend, self.backend.target()),
-                env={"OPENBLAS_NUM_THREADS": "1"},
-            )
-            self._pool.submit(int)  # The first task starts all the processes.
+            with suppress(OSError):  # Its semaphores are files, so a full disk allows no pool.
+                self._pool = loky.ProcessPoolExecutor(
+                    count,
+                    initializer=_get_ready,
+                    initargs=(self.backend, self.backend.target()),
+                    env={"OPENBLAS_NUM_THREADS": "1"},
+                )
+            if self._pool:
+                self._pool.submit(int)  # The first task starts all the processes.
 
     def expect(self, modules: Sequence[Module], *, is_tuned: bool) -> None:
         """Starts early for modules that will have many kernels: one for each kind of sweep."""
