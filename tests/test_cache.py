@@ -150,7 +150,7 @@ print(xlapy.compile({TEXT!r}, "cpu")(numpy.float32([1, 2, 3, 4])))"""
 def test_a_disk_without_room_for_a_pools_semaphores_only_costs_time(builds, monkeypatch):
     monkeypatch.setattr("xlapy.runtime.build.LINES_PER_WORKER", 1)
     monkeypatch.setattr("loky.cpu_count", lambda: 2)
-    monkeypatch.setattr("loky.get_reusable_executor", mock.Mock(side_effect=OSError))
+    monkeypatch.setattr("loky.ProcessPoolExecutor", mock.Mock(side_effect=OSError))
     results = xlapy.jit(lambda x, y: (-x, ~y), backend="cpu")(X, np.arange(3))
     assert_same(map(np.asarray, results), [-X, ~np.arange(3)])
     assert len(builds) == 2

@@ -20,7 +20,7 @@ on_real_backends = pytest.mark.parametrize("backend", COMPILED[1:])
 on_a_gpu = pytest.mark.parametrize("backend", ["cuda"] * HAS_GPU)
 MIB = 1 << 20
 
-# Two kernels, which two workers build. Each worker first runs `before`.
+# Two kernels, which two workers build. One of them first runs `before`.
 PARALLEL_BUILD = """
 import multiprocessing, os, signal, time, loky, numpy as np, xlapy
 from xlapy.runtime import backends, build
@@ -28,7 +28,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 build.LINES_PER_WORKER, loky.cpu_count = 1, lambda: 2
 class Faulty(backends.Cpu):
     def build(self, kernel, target):
-        {before}
+        if "f64[2]" in kernel.source:
+            {before}
+        return super().build(kernel, target)
 function = xlapy.jit(lambda x, y: (-x, ~y), backend="cpu")
 backends.BACKENDS["cpu"] = Faulty()
 try:
@@ -44,9 +46,9 @@ print(*function(np.ones(2), np.arange(3)), multiprocessing.active_children())
 @pytest.mark.parametrize(
     ("before", "error"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "a process that was building kernels died"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "a process that was compiling died"),
         (
-            "'s64[3]' in kernel.source or os.kill(os.getppid(), signal.SIGINT); time.sleep(99)",
+            "os.kill(os.getppid(), signal.SIGINT); time.sleep(99)",
             "KeyboardInterrupt",
         ),
     ],
