@@ -1,7 +1,10 @@
 """`jit` and `from_jax` as a caller sees them: signatures, donation, writes and errors."""
 
+import copy
 import dataclasses
 import math
+import pickle
+import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,6 +74,40 @@ def test_containers_keywords_and_python_numbers_pass_as_in_python():
         assert_agree(got, function(*arguments, **keywords)[0])
 
 
+@pytest.mark.parametrize("jit", [xlapy.jit, xlapy.from_jax])
+def test_a_call_is_never_mistaken_for_an_earlier_one_that_is_nested_like_it(jit):
+    def function(tree, *, last=None):
+        leaves = [x for x in jax.tree.leaves((tree, last)) if not isinstance(x, str)]
+        return sum(x * 3**n for n, x in enumerate(leaves)), str(jax.tree.structure(tree))
+
+    compiled, pair = jit(function, backend="interpreter"), namedtuple("pair", "a b")
+    a, b = X, np.flip(X)
+    trees = [
+        *({"b": a, "a": b}, {"a": a, "b": b}, {"b": a, "c": b}, {"b": a, "a": b[0]}),
+        *([a, b], (a, b), pair(a, b), [a, b, a], [a, [b]], [a, None], [a, "text"], [a, "other"]),
+    ]
+    for count, latest in enumerate(trees, 1):  # Its outline meets all the earlier trees.
+        for tree in latest, *trees[:count]:
+            (got, name), (expected, own) = compiled(tree), function(tree)
+            assert_agree(got, expected)
+            assert name == own
+    for last in a, b, None, "text", a:
+        assert_agree(compiled([a], last=last)[0], function([a], last=last)[0])
+
+
+def test_one_leaf_among_many_changes_the_signature():
+    function, many = traced(sum), [xlapy.device_put(X, "cpu")] * 40
+    for last in many[0], many[0][0], X, 2.0, many[0]:
+        assert_agree(function([*many, last]), sum([X] * 40) + np.float32(last))
+
+
+def test_a_repeated_call_with_containers_and_settings_flattens_nothing():
+    function = traced(lambda p, n, act: act(p["w"][0][:n]), static_argnums=1)
+    function({"w": [X], "b": None}, 2, act=np.abs)
+    function._flatten = None
+    assert_agree(function({"w": [-X], "b": None}, 2, act=np.abs), abs(X[:2]))
+
+
 def test_a_static_argument_counts_by_its_exact_value_however_it_is_passed():
     function, traces = counting(lambda x, y: np.copysign(x * y[0], y[0]), static_argnames="y")
     x, values = np.int8([1, 2]), [(1,), (1.0,), (True,), (0.0,), (-0.0,), [2]]
@@ -92,6 +129,43 @@ def test_a_method_and_a_decorator_with_settings():
 
     assert_agree(Model().apply(X), X * 3)
     assert Model.apply.__doc__ == "Scales."
+
+
+@xlapy.jit(backend="interpreter")
+def decorated(x):
+    return x + 1
+
+
+def test_a_jit_can_be_pickled_and_copied():
+    wrapped = traced(np.roll, static_argnums=1, donate_argnums=0)
+    wrapped(X, 1)
+    for twin in pickle.loads(pickle.dumps(wrapped)), copy.deepcopy(wrapped):
+        assert_agree(twin(X, 1), np.roll(X, 1))
+        assert (twin.settings, twin._donated) == (wrapped.settings, wrapped._donated)
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+def test_a_value_put_into_an_arguments_container_must_be_returned():
+    def step(state, returned):
+        state["w"][0] = state["w"][0] * 2
+        return state if returned else state["w"][0].sum()
+
+    function = traced(step, static_argnums=1)
+    assert_agree(function({"w": [X]}, True), [X * 2])
+    with pytest.raises(TraceError, match=r"step sets state\.w\.0, which its caller would not see"):
+        function({"w": [X]}, False)
+
+
+def test_from_jax_without_jax_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "xlapy.frontend.jax_bridge", raising=False)
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(ArgumentError, match="`jax` extra"):
+        xlapy.from_jax(abs)
+
+
+def test_a_tracer_of_jax_is_no_argument():
+    with pytest.raises(ArgumentError, match="cannot pass x"):
+        jax.jit(decorated)(X)
 
 
 def test_a_transformation_keeps_the_settings_of_a_jit():

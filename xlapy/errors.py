@@ -33,6 +33,10 @@ class DeviceError(XlapyError):
     """The GPU or its toolkit is missing, or its driver reported a failure."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """The host or the GPU has no room for an array. Later calls still work."""
+
+
 class RankError(XlapyError):
     """The ranks of a job do not run one program: there are too few, or one differs or has left."""
 

@@ -6,8 +6,9 @@
 >>> centre(np.float32([1, 2, 6]))
 Array([-2., -1.,  3.], dtype=float32)
 
-A call takes the shortest of three paths. Plain arrays by position need one dictionary lookup.
-Containers and keywords are flattened first. Other libraries' arrays must also be borrowed.
+A call takes the shortest path that it can. Plain arrays by position need one dictionary lookup.
+Containers, keywords and settings are first taken apart by the latest `Outline`, or else flattened.
+Other libraries' arrays must also be borrowed.
 
 JAX counterpart: jax.jit.
 """
@@ -17,6 +18,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
@@ -28,13 +30,17 @@ from xlapy import compiler
 from xlapy.errors import ArgumentError
 from xlapy.frontend import trees
 from xlapy.frontend.calling import Convention, Run, Write
-from xlapy.frontend.context import TRACES, is_tracing
+from xlapy.frontend.context import TRACES, is_tracing, refusal
+from xlapy.frontend.outline import Outline
 from xlapy.frontend.signature import Static, abstract, prepared, quick_key
 from xlapy.options import Options
 from xlapy.runtime.executable import Executable
+from xlapy.runtime.operators import is_traced
 
 if TYPE_CHECKING:
     from xlapy.hlo.graph import Module
+
+_NOT_AN_ARRAY = "; name a setting in static_argnames, or register a container's class as a pytree"
 
 
 class Chosen(NamedTuple):
@@ -80,11 +86,11 @@ class Call(NamedTuple):
     def types(self) -> list[Any]:
         return [x for x in self.leaves if not isinstance(x, Static)]
 
-    def apply(self, function: Callable[..., Any], arrays: Iterable[Any]) -> Any:
+    def filled(self, arrays: Iterable[Any]) -> Any:
+        """The positional arguments and the keywords."""
         remaining = iter(arrays)
         leaves = [x.value if isinstance(x, Static) else next(remaining) for x in self.leaves]
-        arguments, keywords = self.tree.unflatten(leaves)
-        return function(*arguments, **keywords)
+        return self.tree.unflatten(leaves)
 
 
 class Jitted:
@@ -113,7 +119,7 @@ class Jitted:
         self._donated = Chosen.of(self._parameters, donate_argnums, donate_argnames)
         self._checks, self._backend, self._options = check_indices, backend, options
         # What a transformation of this function keeps. It does not donate.
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "static_argnums": self._static.numbers,
             "static_argnames": self._static.names,
             "check_indices": check_indices,
@@ -124,12 +130,16 @@ class Jitted:
         self._compiled: dict[Call, tuple[Executable, Run]] = {}
         self._by_quick_key: dict[Any, Run] = {}
         self._flat: dict[Any, Run] = {}
+        self._outline: Outline | None = None
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if TRACES and is_tracing():
             return self._inline(arguments, keywords)
         if self._flat and not keywords and (run := self._flat.get(quick_key(arguments))):
             return run(arguments)
+        leaves = outline.leaves(arguments, keywords) if (outline := self._outline) else None
+        if outline and leaves and (run := outline.runs.get(quick_key(leaves))):
+            return run(leaves)
         is_plain = not (keywords or self._has_static)  # Then there is less to flatten.
         leaves, tree = self._flatten(arguments) if is_plain else self._leaves(arguments, keywords)
         if run := self._by_quick_key.get((is_plain, tree, quick_key(leaves))):
@@ -137,10 +147,12 @@ class Jitted:
         ready, marks = self._prepared(leaves, arguments, keywords), self._marks(leaves)
         key = is_plain, tree, quick_key(ready), *marks
         if key not in self._by_quick_key:
-            self._by_quick_key[key] = self._compile(self._signature(arguments, keywords))[1]
+            run = self._by_quick_key[key] = self._compile(self._signature(arguments, keywords))[1]
             is_flat = len(ready) == len(arguments) and all(map(operator.is_, ready, arguments))
             if is_plain and is_flat:
-                self._flat[quick_key(ready)] = self._by_quick_key[key]
+                self._flat[quick_key(ready)] = run
+            elif not marks:
+                self._learn_outline(arguments, keywords, quick_key(ready), run)
         return self._by_quick_key[key](ready)
 
     def lower(self, /, *arguments: Any, **keywords: Any) -> Module:
@@ -155,11 +167,29 @@ class Jitted:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> Any:
+        """By name, like a function, if it has taken over its function's name."""
+        name = getattr(self, "__qualname__", "")
+        home: Any = sys.modules.get(self.__module__)
+        if functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), home) is self:
+            return name
+        settings = dict(self.settings)
+        settings["donate_argnums"], settings["donate_argnames"] = self._donated
+        return functools.partial(type(self), **settings), (self._function,)
+
     def __repr__(self) -> str:
         return f"<jit of {self._name}>"
 
     def _inline(self, arguments: Any, keywords: Any) -> Any:
         return self._function(*arguments, **keywords)
+
+    def _learn_outline(self, arguments: Any, keywords: Any, key: Any, run: Run) -> None:
+        marked, named = self._static.map(_static_if, arguments, keywords)
+        outline = Outline.of(marked, named, self._flatten)
+        # The keys differ if a leaf had to be converted, or is a container of another kind.
+        if quick_key(outline.leaves(arguments, keywords) or ()) == key:
+            self._outline = outline = known if (known := self._outline) == outline else outline
+            outline.runs[key] = run
 
     def _leaves(self, arguments: Any, keywords: Any) -> tuple[list[Any], Any]:
         if self._has_static:
@@ -174,7 +204,7 @@ class Jitted:
                 ready.append(self._prepare(x))
         except ArgumentError as error:
             name = self._names(self._leaves(arguments, keywords)[1])[len(ready)]
-            advice = "; if it is a setting, name it in static_argnames" * (not hasattr(x, "shape"))
+            advice = "" if hasattr(x, "shape") else _NOT_AN_ARRAY
             raise ArgumentError(f"cannot pass {name} to {self._name}: {error}{advice}") from None
         return ready
 
@@ -206,7 +236,7 @@ class Jitted:
 
         names, donated = self._array_names(call), self._donated_arrays(call)
         staged = stage(
-            lambda *tracers: call.apply(self._function, tracers),
+            lambda *tracers: self._traced(call.filled(tracers)),
             call.types,
             self._name,
             names=names,
@@ -219,6 +249,20 @@ class Jitted:
         ]
         messages = staged.messages if staged.can_fail else []
         return module, Convention(call.leaves, staged.tree, staged.results, writes, messages)
+
+    def _traced(self, given: Any) -> Any:
+        """The function gets copies of its arguments' containers, so what it puts there is lost."""
+        old, tree = self._flatten(given)
+        before = dict(zip(self._paths(tree), old, strict=True))
+        result = self._function(*given[0], **given[1])
+        (leaves, tree), returned = self._flatten(given), set(map(id, self._flatten(result)[0]))
+        for x, path, name in zip(leaves, self._paths(tree), self._names(tree), strict=True):
+            if is_traced(x) and x is not before.get(path) and id(x) not in returned:
+                raise refusal(
+                    f"{self._name} sets {name}, which its caller would not see.",
+                    "Return it, write into the array with [...] =, or copy the container first.",
+                )
+        return result
 
     def _paths(self, tree: Any) -> list[tuple[Any, ...]]:
         return list(tree.paths())
@@ -273,6 +317,8 @@ def from_jax(function: Any = None, **settings: Any) -> Any:
         return functools.partial(from_jax, **settings)
     if not callable(function):
         raise ArgumentError(f"from_jax takes a function, not {type(function).__name__}")
-    from xlapy.frontend.jax_bridge import FromJax
-
+    try:
+        from xlapy.frontend.jax_bridge import FromJax
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"from_jax needs xlapy's `jax` extra: {error}") from None
     return FromJax(function, **settings)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from xlapy.runtime.array import Array
 from xlapy.runtime.foreign import borrow
 
 NUMBERS = bool, int, float, complex
+MANY_LEAVES = 32
+_CONTAINERS, _INEXACT = (tuple, list, dict), (float, complex, np.inexact, slice)
 
 
 class Abstract(NamedTuple):
@@ -51,11 +54,10 @@ class Static:
 
 def _exactly(value: Any) -> Any:
     """To Python 1, 1.0 and True are equal, and so are 0.0 and -0.0, but they trace differently."""
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, _CONTAINERS):
         leaves, tree = trees.flatten(value)
         return (tree, *map(_exactly, leaves)) if not tree.is_leaf() else (type(value), value)
-    is_inexact = isinstance(value, float | complex | np.inexact | slice)
-    return type(value), repr(value) if is_inexact else value
+    return type(value), repr(value) if isinstance(value, _INEXACT) else value
 
 
 def is_always_static(x: Any) -> bool:
@@ -82,6 +84,9 @@ def abstract(x: Any) -> Abstract:
 
 def quick_key(leaves: Sequence[Any]) -> tuple[Any, ...]:
     """It identifies only prepared leaves, so no other's may be stored."""
+    if len(leaves) > MANY_LEAVES:
+        with suppress(AttributeError):  # Mostly they are all `Array`s.
+            return tuple([x._live for x in leaves])
     key: list[Any] = []
     for x in leaves:
         if (kind := type(x)) is Array:

@@ -32,8 +32,9 @@ class CpuRunner(Runner):
         for number, segment in enumerate(self.segments):
             driver = self.engine.get_function_address(f"run_{number}")
             is_parallel = any(chunks(kernel) > 1 for kernel in segment.prepare())
-            alone = None if is_parallel else ctypes.CFUNCTYPE(None, ctypes.c_void_p)(driver)
-            self.drivers.append((driver, alone))
+            is_simple = not is_parallel and not segment.has_control_flow  # Ctrl-C may end a loop.
+            alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(driver) if is_simple else None
+            self.drivers.append((driver, alone, is_parallel))
         self.owned = (
             HostBlock.holding(np.frombuffer(program.constants, np.uint8)),
             HostBlock(program.temporary_bytes),
@@ -49,10 +50,10 @@ class CpuRunner(Runner):
     def run(self, segment: int) -> None:
         if _timing:
             return self.segments[segment].execute(self)
-        driver, run_alone = self.drivers[segment]
+        driver, run_alone, is_parallel = self.drivers[segment]
         if run_alone:
             return run_alone(self.table_address)  # type: ignore[no-any-return]
-        if self.pool.sleepers:
+        if is_parallel and self.pool.sleepers:
             self.pool.wake()
         return self.pool.run(driver, self.table_address)  # type: ignore[no-any-return]
 
