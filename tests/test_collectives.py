@@ -55,7 +55,8 @@ def lower(program, *arguments, device=H100, **options):
         xlapy.parse(program) if is_text else xlapy.jit(program).lower(*(x[0] for x in arguments))
     )
     lowering = Lowering(module, device, xlapy.Options(**options))
-    compiled, optimised = lowering.program(), lowering.optimised[0]
+    optimised, _ = lowering.optimised
+    compiled = lowering.emit(optimised)
     assert_same(on_threads(optimised, arguments), on_threads(lowering.module, arguments), 1e-6)
     assert str(xlapy.parse(str(optimised))).count("-start(") == str(optimised).count("-start(")
     return compiled, optimised
@@ -89,7 +90,8 @@ def test_the_passes_keep_all_results_and_one_order_on_any_device(steps):
     fused, _ = lower(function, *arguments, pipeline_parallelism=1)
     module = xlapy.jit(function).lower(*(x[0] for x in arguments))
     options = xlapy.Options(pipeline_parallelism=1, fusion_fuel=0)
-    assert Lowering(module, describe_cpu(2, 32, 16), options).program().team == fused.team
+    lowering = Lowering(module, describe_cpu(2, 32, 16), options)
+    assert lowering.emit(lowering.optimised[0]).team == fused.team
 
 
 def test_small_independent_collectives_are_combined():
