@@ -23,6 +23,7 @@ HAS_GPU = get_backend(None).name == "cuda"
 COMPILED = ["sim", "cpu", *["cuda"] * HAS_GPU]
 
 on_compiled_backends = pytest.mark.parametrize("backend", COMPILED)
+on_gpus = pytest.mark.parametrize("backend", ["sim", *["cuda"] * HAS_GPU])
 on_all_backends = pytest.mark.parametrize("backend", ["interpreter", *COMPILED])
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the outside corpus is not here")
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support import COMPILED, HAS_GPU, check, lowered, normal, whole
+from support import check, lowered, normal, on_compiled_backends, on_gpus, whole
 
 import xlapy
 import xlapy.explain
@@ -19,9 +19,6 @@ from xlapy.errors import KernelFaultError
 from xlapy.hlo import ops
 from xlapy.passes.loops import fuse_loops
 from xlapy.passes.loops.grid import Grid
-
-GPUS = ["sim", *["cuda"] * HAS_GPU]
-on_gpus = pytest.mark.parametrize("backend", GPUS)
 
 
 def loop_kernels(executable):
@@ -186,7 +183,9 @@ STEPS = {
     "gather": lambda x, y, w, i: jnp.take_along_axis(x, y.astype(int) % x.shape[1], 1),
     "update": lambda x, y, w, i: lax.dynamic_update_slice(x, y[:, :1], (0, i)),
     "set": lambda x, y, w, i: x.at[:, 3 * i - 2].add(y[:, 0]),
-    "branch": lambda x, y, w, i: lax.switch(i, [lambda: x + y, lambda: y, lambda: -x]),
+    "branch": lambda x, y, w, i: lax.switch(
+        i, [lambda: x + y, lambda: y, lambda: x * np.arange(x.shape[1], dtype=x.dtype)]
+    ),
     "swap": lambda x, y, w, i: y,
     "constant": lambda x, y, w, i: x + np.arange(x.shape[1], dtype=x.dtype) ** 2,
 }
@@ -217,7 +216,7 @@ def test_any_grid_that_is_accepted_gives_the_right_result(backend, data):
         check(lowered(program, x, x, w), x, x[:, ::-1] + 1, w, backend=backend, **options)
 
 
-@pytest.mark.parametrize("backend", COMPILED)
+@on_compiled_backends
 def test_invariant_work_leaves_the_body(backend):
     def program(x, w, narrow):
         return lax.fori_loop(0, 3, lambda _, x: jnp.sort(x * jnp.exp(w) + narrow), x)

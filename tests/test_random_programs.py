@@ -6,7 +6,7 @@ import networkx as nx
 import pytest
 from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
-from support import COMPILED, assert_same, check, on_compiled_backends, prefer_dots, run, run_on_xla
+from support import assert_same, check, on_compiled_backends, on_gpus, prefer_dots, run, run_on_xla
 
 import xlapy
 from xlapy.device import A100, H100, describe_cpu
@@ -46,7 +46,7 @@ def test_results_do_not_depend_on_the_cost_model(backend, program, random):
     check(module, *arguments, backend=backend, cost_model=erratic)
 
 
-@pytest.mark.parametrize("backend", [name for name in COMPILED if name != "cpu"])
+@on_gpus
 @settings(max_examples=settings().max_examples // 2)
 @given(programs(FAMILIES["control"]))
 def test_loops_that_stay_in_the_graph_agree_too(backend, program):

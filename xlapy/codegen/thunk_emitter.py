@@ -210,15 +210,7 @@ class _ThunkEmitter:
                 thunk = self.launch(x.name, fused, self.fingerprints[fused], plan, inputs, outputs)
                 yield replace(thunk, fusions=(x.name,), kernel=self.edited(thunk.kernel))
             case Launch(Instruction(ops.While(_, body)) as x, inputs, outputs):
-                kernel, written = emit_device_loop(x, self.planner.device), self.places(outputs)
-                changed = (y for n, y in enumerate(body.root.operands) if position(y) != n)
-                stacks = stacked_positions(body)
-                fresh = (s for s, y in zip(written, changed, strict=True) if y not in stacks)
-                read = tuple(self.places(inputs))
-                phases = tuple(y.name for y in Dataflow(body).steps)
-                yield KernelThunk(
-                    self.edited(kernel), read, tuple(written), tuple(fresh), (), phases
-                )
+                yield self.device_loop(x, body, self.places(inputs), self.places(outputs))
             case Launch(Instruction(UnitCall(number=number)), inputs, outputs):
                 given, made = tuple(self.places(inputs)), tuple(self.places(outputs))
                 yield KernelThunk(UNIT, given, made, (), (number,))
@@ -226,6 +218,16 @@ class _ThunkEmitter:
                 yield from host_thunks(x, self.places(inputs), self.places(outputs))
             case Launch(x, inputs, outputs, scratch):
                 yield from self.sort(x, inputs, outputs, scratch)
+
+    def device_loop(
+        self, x: Instruction, body: Computation, read: list[Slice], written: list[Slice]
+    ) -> KernelThunk:
+        changed = (y for n, y in enumerate(body.root.operands) if position(y) != n)
+        stacks = stacked_positions(body)
+        fresh = (s for s, y in zip(written, changed, strict=True) if y not in stacks)
+        kernel = self.edited(emit_device_loop(x, self.planner.device))
+        phases = tuple(y.name for y in Dataflow(body).steps)
+        return KernelThunk(kernel, tuple(read), tuple(written), tuple(fresh), fusions=phases)
 
     def edited(self, kernel: Kernel) -> Kernel:
         if (source := dict(self.planner.options.edits).get(kernel.name)) is None:

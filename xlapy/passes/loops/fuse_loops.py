@@ -61,10 +61,11 @@ def choose_grids(
     for x, op in launched_loops(computation):
         if not _may_fuse(op):
             continue
-        loop = carry(x.operands[0], op, _carried_in(op.body), with_test=True)
+        if rewrite(body := op.body.copy(), [conditional_to_select, single_scatter_to_update]):
+            simplify(body)
+        loop = carry(x.operands[0], replace(op, body=body), _carried_in(body), with_test=True)
         rotated = loop.op
         assert isinstance(rotated, ops.While)
-        rewrite(rotated.body, [conditional_to_select, single_scatter_to_update])
         simplify(rotated.body)
         trials = _trials(rotated.body, planner) if is_plain(rotated) else ()
         grid = min(trials, key=lambda grid: grid.seconds, default=None)
@@ -102,11 +103,15 @@ def _carried_in(body: Computation) -> list[Instruction]:
 
 
 def _trials(body: Computation, planner: Planner) -> Iterator[Grid]:
+    rows = 0
     for grid in plausible_grids(body, planner.device):
+        if grid.rows < rows:  # If rows can be kept apart, that is always better.
+            return
         with suppress(NoPlanError):
             trial = body.copy()
             canonicalize_control_flow(trial)
             yield replace(grid, seconds=fuse_phases(trial, grid, planner)[0])
+            rows = grid.rows
 
 
 def _beats_launches(seconds: float, x: Instruction, op: ops.While, planner: Planner) -> bool:

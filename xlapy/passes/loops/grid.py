@@ -22,7 +22,7 @@ from xlapy.hlo.graph import Computation, Instruction
 from xlapy.indexing import Variable, variable
 from xlapy.passes.fusion.accesses import geometry
 from xlapy.passes.fusion.plans import ceil_div, power_of_two
-from xlapy.passes.fusion.reads import SWEEPING, is_fusible, operand_maps, result_shape
+from xlapy.passes.fusion.reads import SWEEPING, WARP, is_fusible, operand_maps, result_shape
 from xlapy.passes.loop_state import invariants, position
 
 SHORT_AXIS = 8  # One thread can hold all of it.
@@ -111,6 +111,18 @@ def _rows(body: Computation, state: list[Instruction]) -> int:
     return math.prod(size for size, _ in itertools.takewhile(lambda pair: pair[1], axes))
 
 
+def _rows_a_block(rows: int, each: int, terms: int, device: DeviceDescription) -> int:
+    if each <= SHORT_AXIS and not terms:
+        return min(max(power_of_two(rows / device.processors), WARP), BUSY_THREADS, rows)
+    return max(1, min(BUSY_THREADS // each, rows // device.processors))
+
+
+def _threads(elements: float, terms: float) -> int:
+    """A turn is a chain of waits, so work is spread thinly until the processor is busy."""
+    thinly = max(min(max(elements, terms / 4), BUSY_THREADS), min(terms / 64, 2 * BUSY_THREADS))
+    return min(max(power_of_two(max(thinly, elements / 4, terms / TERMS_A_THREAD)), WARP), 512)
+
+
 def plausible_grids(body: Computation, device: DeviceDescription) -> Iterator[Grid]:
     fixed, order = invariants(body), body.post_order()
     changing = [x for x in order if x not in fixed and is_fusible(x) and not is_stack(x)]
@@ -127,17 +139,10 @@ def plausible_grids(body: Computation, device: DeviceDescription) -> Iterator[Gr
     for rows in dict.fromkeys([_rows(body, state), 1]):
         each = ceil_div(elements, rows)
         for cluster in (1, 4, 8, 16) if device.is_hopper else (1,):
-            together = 1
-            if cluster == 1 and each <= SHORT_AXIS and not terms:  # A thread for each row.
-                together = min(max(power_of_two(rows / device.processors), 32), 128, rows)
-            elif cluster == 1:
-                together = max(1, min(BUSY_THREADS // each, rows // device.processors))
+            together = _rows_a_block(rows, each, terms, device) if cluster == 1 else 1
             own, swept = each * together / cluster, terms / rows * together / cluster
-            wanted = max(own / 4, swept / TERMS_A_THREAD, min(max(own, swept / 4), BUSY_THREADS))
-            wanted = max(wanted, min(swept / 64, 2 * BUSY_THREADS))
-            if together > 1 and not terms:
-                wanted = together if each <= SHORT_AXIS else wanted
-            threads = min(max(power_of_two(wanted), 32), 512)
+            is_threaded = together > 1 and each <= SHORT_AXIS and not terms  # A thread a row.
+            threads = _threads(together if is_threaded else own, swept)
             is_busy = own * len(changing) + swept >= FEWEST_STEPS_A_BLOCK
             # Sixteen blocks need a whole group of processors, which a cut-down chip may not have.
             is_placed = rows * cluster <= 4 * device.processors and cluster * 8 < device.processors

@@ -119,25 +119,19 @@ class PhasePlanner(Planner):
         (results, length), most = geometry(x), self.grid.threads
         lanes = math.gcd(4, *swept_dims(x)[-1:], length)
         for share in self._shares(results):
-            team = min(most // power_of_two(share), power_of_two(length / lanes))
-            for team in dict.fromkeys([team, min(team, 32)]) if team else ():  # noqa: B020
-                # Warps meet in shared memory, where no second copy of the team may write.
-                if team <= 32 or team * share == most:
-                    whole = ceil_div(length, team * lanes)
-                    for repeats in {min(whole, TERMS_A_THREAD // lanes), min(whole, 4)}:
-                        yield RowPlan(
-                            results,
-                            length,
-                            team,
-                            threads=team * share,
-                            repeats=repeats,
-                            width=lanes,
-                        )
+            widest = min(most // power_of_two(share), power_of_two(length / lanes))
+            # Warps meet in shared memory, where no second copy of the team may write.
+            teams = {min(widest, WARP), *[widest] * (widest * share == most)} - {0}
+            for team in sorted(teams):
+                whole, threads = ceil_div(length, team * lanes), team * share
+                for repeats in min(whole, TERMS_A_THREAD // lanes), min(whole, 4):
+                    yield RowPlan(
+                        results, length, team, threads=threads, repeats=repeats, width=lanes
+                    )
             width = math.gcd(4, share)
-            if 1 < share == power_of_two(share) and (team := most * width // share) <= length:
-                repeats = min(4, ceil_div(length, max(team, 1)))
-                plan = ColumnPlan(results, length, team, threads=most, repeats=repeats, width=width)
-                yield from [plan] * bool(team)
+            if 1 < share == power_of_two(share) and 0 < (team := most * width // share) <= length:
+                repeats = min(4, ceil_div(length, team))
+                yield ColumnPlan(results, length, team, threads=most, repeats=repeats, width=width)
 
     def price(self, region: Region, plan: Plan) -> Estimate:
         accesses, grid, device = trace_accesses(region, plan), self.grid, self.device

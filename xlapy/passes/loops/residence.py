@@ -136,6 +136,8 @@ class Residence:
         for x, value in zip(op.callee.parameters, flow.operands(phase.fusion), strict=True):
             is_old = value in flow.inputs
             home = self.homes.get(flow.outputs[flow.inputs.index(value)] if is_old else value)
+            if home is None and not is_old:
+                raise NoPlanError(f"{x.name} is a constant array, and not a part of the state")
             if home is None:
                 phase.positions[x] = flow.inputs.index(value)
                 continue
