@@ -91,6 +91,15 @@ def bounded_walk(steps):
     return lax.scan(step, steps[0], steps)[0]
 
 
+def total_in_front(x):
+    """Only the first thread uses the total, but all must load for it."""
+
+    def step(_, state):
+        return jnp.pad(state[1].sum(keepdims=True), (0, 7)), state[1][::-1] + state[0]
+
+    return lax.fori_loop(0, 3, step, (x, x))
+
+
 def collatz(n):
     def step(state):
         return jnp.where(state[0] % 2, 3 * state[0] + 1, state[0] // 2), state[1] + 1
@@ -109,6 +118,7 @@ PROGRAMS = {
     "argmax": (viterbi, whole(4, 5, 12), whole(12, 12)),
     "element by element": (running_products, normal(30)),
     "branch": (bounded_walk, normal(9, 40)),
+    "total in one place": (total_in_front, whole(8)),
     "no turn": (collatz, np.int32(1)),
     "unknown turns": (collatz, np.int32(6)),
 }
@@ -179,6 +189,9 @@ STEPS = {
     "product": lambda x, y, w, i: x @ w,
     "row sums": lambda x, y, w, i: y + x.sum(1, keepdims=True, dtype=x.dtype),
     "peak": lambda x, y, w, i: y - x.max(),
+    "one sum": lambda x, y, w, i: (
+        y + jnp.pad(x.sum(1, x.dtype)[:, None], ((0, 0), (0, len(w) - 1)))
+    ),
     "scanned": lambda x, y, w, i: x + w[i],
     "gather": lambda x, y, w, i: jnp.take_along_axis(x, y.astype(int) % x.shape[1], 1),
     "update": lambda x, y, w, i: lax.dynamic_update_slice(x, y[:, :1], (0, i)),

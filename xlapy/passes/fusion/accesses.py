@@ -137,8 +137,10 @@ class Accesses:
             read[:2]: () for w in self.writes for read in (*w.values, *dict(w.loaded).values())
         }
         for key in sorted(self.evaluated, key=lambda key: -key[0].id):
+            # A thread may sweep for the sake of others, which use the total where it does not.
+            inherited = () if isinstance(key[0].op, SWEEPING) else found.get(key, ())
             for x, index, where in self.evaluated[key]:
-                own = (*found.get(key, ()), *where)
+                own = (*inherited, *where)
                 found[x, index] = tuple(c for c in found.get((x, index), own) if c in own)
         return found
 
