@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -17,6 +17,7 @@ from xlapy.codegen.llvm_machine import (
     I1,
     I8,
     I32,
+    I64,
     TARGET,
     LlvmMachine,
     Run,
@@ -25,6 +26,8 @@ from xlapy.codegen.llvm_machine import (
     vector_type,
 )
 from xlapy.hlo.element_type import F16, F32, F64, U32, ElementType
+
+MOST_PATCH_ROWS = 8
 
 _INTRINSICS = {
     name: C_FUNCTIONS[name] for name in ("abs", "ceil", "copy-sign", "floor", "fma", "sqrt")
@@ -135,9 +138,30 @@ class CpuMachine(LlvmMachine):
         return f"llvm.masked.{kind}.{_suffix(at.buffer.dtype, run.length)}.p0", pointer, mask
 
     def _whether_whole(self, mask: Any) -> Any:
-        """Most masks keep everything, and AVX2 masks narrow types an element at a time."""
+        """Most masks keep everything. AVX2 masks narrow types an element at a time, and AMD's
+        processors take dozens of steps for any masked store.
+        """
         bits = self.builder.bitcast(mask, ir.IntType(mask.type.count))
         return self.builder.if_else(self.builder.icmp_signed("==", bits, bits.type(-1)), True)
+
+    def load(self, at: Address) -> Any:
+        """A row of a patch that the mask leaves out reads another row instead.
+
+        Which one does not depend on `start`, so a loop that moves `start` chooses only once.
+        """
+        if at.mask is None or at.start.size > 1 or not 1 < at.mask.size <= MOST_PATCH_ROWS:
+            return super().load(at)
+        if not at.mask.shape == at.lanes.shape == (at.mask.size, 1):
+            return super().load(at)
+        builder, flags = self.builder, self.elements(at.mask.data)
+        rows = list(zip(flags, map(I64, at.lanes.ravel().tolist()), strict=True))
+        spare = I64(0)
+        for flag, offset in rows[::-1]:
+            spare = builder.select(flag, offset, spare)
+        start = builder.select(reduce(builder.or_, flags), at.start.data, at.start.data.type(0))
+        base = builder.bitcast(at.buffer.data, scalar_type(at.buffer.dtype).as_pointer())
+        bases = (builder.gep(base, [builder.select(*row, spare)]) for row in rows)
+        return self.vector([builder.load(builder.gep(own, [start])) for own in bases])
 
     def load_run(self, at: Address, run: Run) -> Any:
         if not run.is_ragged or run.length == 1:
@@ -162,9 +186,6 @@ class CpuMachine(LlvmMachine):
             return super().store_run(at, run, vector)
         name, pointer, mask = self._masked("store", at, run)
         masked = partial(self.call, name, ir.VoidType(), vector, pointer, I32(1), mask)
-        if at.buffer.dtype.bits >= 32:
-            masked()
-            return None
         with self._whether_whole(mask) as (whole, ragged):
             with whole:
                 self.builder.store(vector, pointer, align=1)

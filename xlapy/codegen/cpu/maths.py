@@ -41,7 +41,8 @@ def _in_two(value: Decimal, like: Tile) -> tuple[float, float]:
 
 
 def _clamped(x: Tile, lower: float, upper: float) -> Tile:
-    return select(x < lower, lower, select(x > upper, upper, x))  # A NaN stays.
+    x = select(x > upper, upper, x)  # A NaN stays.
+    return select(x < lower, lower, x)
 
 
 def _mantissa_bits(x: Tile) -> int:
