@@ -17,16 +17,23 @@ from xlapy.codegen.writer import Scope, Writer
 from xlapy.hlo.element_type import ElementType
 from xlapy.indexing import Constraint, Expression, Interval, Variable, simplify
 from xlapy.indexing.expression import Division, FloorDiv, format_sum
-from xlapy.passes.fusion.reads import Guard, Lane, Loaded, Skew, split_lanes
+from xlapy.passes.fusion.reads import Guard, Lane, Loaded, Skew, lanes_of, split_lanes
 
 
 class IndexOverflowError(Exception):
     """An index does not fit the kernel's index type."""
 
 
+def _raised(x: Division) -> tuple[Expression, int]:
+    """A kernel divides without regard to sign, so a dividend that may be negative is raised."""
+    borrowed = min(0, x.dividend.range.lower // x.divisor)
+    return x.dividend - borrowed * x.divisor, borrowed
+
+
 class Addressing:
     def __init__(self, code: Writer, index_type: ElementType) -> None:
         self.code, self.index_type = code, index_type
+        self.lane_type = index_type  # For an index that differs between lanes, if it fits.
         self.lanes: dict[str, Lane] = {}  # Those that the source mentions.
         self.streamed: set[str] = set()  # Buffers that should not stay in the cache.
 
@@ -45,7 +52,20 @@ class Addressing:
         terms = sorted(
             x.terms, key=lambda term: all(isinstance(v, Lane) for v in term[0].variables)
         )
-        return format_sum([(self._atom(atom), True, factor) for atom, factor in terms], x.constant)
+        dtype = self.type_of(x)
+        return format_sum([(self._as(dtype, atom), True, n) for atom, n in terms], x.constant)
+
+    def type_of(self, x: Expression) -> ElementType:
+        if self.lane_type is self.index_type or not lanes_of([x]).terms:
+            return self.index_type
+        sizes = (abs(n) * max(-atom.range.lower, atom.range.upper, 1) for atom, n in x.terms)
+        fits = sum(sizes) + abs(x.constant) <= self.lane_type.limits[1]
+        return self.lane_type if fits else self.index_type
+
+    def _as(self, dtype: ElementType, atom: Expression) -> str:
+        own = self.type_of(_raised(atom)[0] if isinstance(atom, Division) else atom)
+        is_static = all(isinstance(v, Lane) for v in atom.variables)
+        return self._atom(atom) if own is dtype or is_static else f"{dtype}({self._atom(atom)})"
 
     def named(self, x: Expression, hint: str) -> str:
         """`x` as a name or a number."""
@@ -67,9 +87,8 @@ class Addressing:
         return self.once(x, scope, "i", lambda: self._division(x))
 
     def _division(self, x: Division) -> str:
-        # A kernel divides without regard to sign, so a dividend that may be negative is raised.
-        borrowed = min(0, x.dividend.range.lower // x.divisor)
-        dividend = self.spell(x.dividend - borrowed * x.divisor)
+        raised, borrowed = _raised(x)
+        dividend = self.spell(raised)
         dividend = f"({dividend})" if " " in dividend else dividend
         if isinstance(x, FloorDiv):
             return f"{dividend} // {x.divisor}" + f" - {-borrowed}" * bool(borrowed)
@@ -103,6 +122,8 @@ class Addressing:
         self._require_fit(offset)
         start, lanes, aligned = split_lanes(offset)
         arguments = [buffer, self.named(start, "start"), *operands]
+        if lanes.terms and self.type_of(start) is self.lane_type is not self.type_of(offset):
+            arguments[1] = f"{self.index_type}({arguments[1]})"  # Or adding `lanes` would overflow.
         if lanes.terms:
             arguments += [self.spell(lanes), *[f"aligned={aligned}"] * (aligned > 1)]
             arguments += ["streaming=True"] * (buffer in self.streamed and aligned > 1)

@@ -88,7 +88,7 @@ class Emitter:
         for variable, source in loaded:
             (raw,), scope = (yield source), self.code.scope_of([variable])
             upper = min(variable.range.upper, source.operand.array.dtype.limits[1])
-            clamped = f"{self.addressing.index_type}(clamp(0, {raw}, {upper}))"
+            clamped = f"{self.addressing.type_of(variable)}(clamp(0, {raw}, {upper}))"
             self.addressing.once(variable, scope, "offset", lambda text=clamped: text)  # type: ignore[misc]
             tests += [f"({raw} >= 0)", f"({raw} <= {upper})"]
         return tests

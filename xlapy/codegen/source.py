@@ -83,6 +83,8 @@ def _emit(
     emitter.addressing.streamed = {
         buffers[x] for x in streamed_arrays(accesses, device) if x in buffers
     }
+    if not device.is_gpu:  # Twice as many fit a register, and only these divide as vectors.
+        emitter.addressing.lane_type = S32
     emitter.early = set(overlap.preloaded if overlap else ())
     emit_task(emitter, accesses, outputs)
     task = list(emitter.code.top.render())
