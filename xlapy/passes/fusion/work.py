@@ -23,7 +23,7 @@ from xlapy.hlo.ops.elementwise import FUNCTIONS
 from xlapy.hlo.ops.movement import Rearrangement
 from xlapy.hlo.ops.sparse import Densify
 from xlapy.hlo.shape import Shape
-from xlapy.indexing import Expression, Index, Variable
+from xlapy.indexing import Constraint, Expression, Index, Variable
 from xlapy.indexing.expression import add_terms, variables_of
 from xlapy.passes.fusion.accesses import Accesses, updated_operands, updater
 from xlapy.passes.fusion.dot_plan import DotPlan, SkinnyPlan
@@ -51,6 +51,8 @@ LINE_BYTES = 128
 SHARED_LOAD_COST = 4  # Of a vector, in arithmetic instructions.
 CLUSTER_BARRIERS = 3  # What one is worth in those of a block.
 UNMASKED_SHARE = 0.7  # A guess at the tiles that a mask leaves.
+GATHER_COST = 3  # To take an address out of a vector, load, and put the value into another.
+MASK_COST = 4  # On a CPU, to add, compare, combine and select.
 CPU_L1_BYTES = 32 << 10
 STEP_OVERHEAD = 100  # Instructions, to wait for a tile of keys and to stage the next.
 MOST_PRELOADED = 96  # Registers.
@@ -94,6 +96,11 @@ def traffic(offset: Expression, bits: int, threads: int, device: DeviceDescripti
     (start, lanes, aligned), inner = split_lanes(offset), innermost_step([offset])
     # Only the first block is looked at, so many offsets come to the same.
     still = {v for v in start.variables if not isinstance(v, Lane) and v.name != "thread"} - {inner}
+    if not device.is_gpu and (apart := lanes_of([start]).variables):
+        # Each lane with a start of its own is moved by itself, even where they turn out equal.
+        seen = _traffic(Address(start, lanes, aligned), inner, bits, threads, device)
+        moves = max(seen.instructions, math.prod(v.range.size for v in apart))
+        return seen._replace(instructions=GATHER_COST * moves, lines=max(seen.lines, moves))
     moving = add_terms(term for term in start.terms if not term[0].variables <= still)
     origin = (start - moving).evaluate(dict.fromkeys(still, 0))
     return _traffic(Address(moving + origin, lanes, aligned), inner, bits, threads, device)
@@ -209,6 +216,12 @@ def streamed_arrays(accesses: Accesses, device: DeviceDescription) -> list[Instr
     return streamed if sum(x.array.nbytes for x in streamed) > 2 * device.l2_size else []
 
 
+def _masks(accesses: Accesses) -> set[Constraint]:
+    """The tests of pads, concatenations and windows whose answers differ between lanes."""
+    every = (c for reads in accesses.evaluated.values() for read in reads for c in read.where)
+    return {c for c in every if lanes_of([c.expression]).terms}
+
+
 def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
     plan = accesses.plan
 
@@ -222,6 +235,9 @@ def count_work(accesses: Accesses, device: DeviceDescription) -> KernelWork:
             index = (*index, *reads[0].index, *reads[1].index)
             round_trips += extent(index)[1] / LOADS_IN_FLIGHT
         flops += instructions(index, _flops(x))
+
+    if not device.is_gpu:
+        flops += sum(instructions((x,), MASK_COST + 3 * x.divisions) for x, _ in _masks(accesses))
 
     memory_bytes = l2_bytes = cache_lines = held_bytes = 0.0
     for x, indices in _touched(accesses):
