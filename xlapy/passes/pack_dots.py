@@ -75,6 +75,14 @@ def pack_convolution(x: Instruction, device: DeviceDescription) -> Instruction |
         if taps.base_dilation == 1:
             image = builder.pad_axis(image, axis, taps.low, taps.high)
             window[number] = taps._replace(low=0, high=0)
+    if op.labels.output[-1] == x.array.rank - 1:
+        # The innermost loop is over input features, and then it reads both operands in order. As
+        # a gradient's operands are given, its steps would be whole images apart.
+        inputs, *spatial, outputs = op.labels.kernel
+        image = builder.transpose(image, op.labels.input)
+        kernel = builder.transpose(kernel, (*spatial, inputs, outputs))
+        *spatial, inputs, outputs = axes = tuple(range(x.array.rank))
+        op = replace(op, labels=op.labels._replace(input=axes, kernel=(inputs, *spatial, outputs)))
     image = make(ops.OptimizationBarrier(), image)
     kernel = _in_panels(kernel, op.labels.kernel[-1], patch_width(dtype, device))
     return make(replace(op, window=tuple(window)), image, kernel)
