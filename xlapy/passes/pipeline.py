@@ -29,6 +29,7 @@ from xlapy.passes.contract_multiply_add import contract_multiply_add
 from xlapy.passes.cse import eliminate_common_subexpressions, merge_identical_combiners
 from xlapy.passes.dce import eliminate_dead_code
 from xlapy.passes.expanders import expand
+from xlapy.passes.expanders.sorting import expand_top_k
 from xlapy.passes.fusion.nests.proposals import members_of_nests
 from xlapy.passes.fusion.outline import outline
 from xlapy.passes.fusion.planner import Planner
@@ -117,6 +118,7 @@ class Pipeline:
         split = partial(split_reduction, device=planner.device)
         prepare = partial(prepare_operands, device=planner.device)
         pack = [partial(match, device=planner.device) for match in (pack_dot, pack_convolution)]
+        top_k = partial(expand_top_k, in_levels=True)
         unroll = partial(unroll_loops, device=planner.device)
         hoist = _everywhere(partial(self.remake_loops, hoist_invariants))
         self.passes = [
@@ -125,6 +127,8 @@ class Pipeline:
                 _everywhere(partial(rewrite, matches=[recognise_sparse_dot])),
             ),
             Pass("inline_calls", inline_calls, optional=False),
+            *[Pass("expand_top_k", _everywhere(partial(rewrite, matches=[top_k])))]
+            * (not planner.device.is_gpu),
             Pass("expand", expand, optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),

@@ -19,6 +19,7 @@ from xlapy.hlo.graph import Computation, Instruction
 from xlapy.passes.fusion.plans import ceil_div
 
 LAST = 2**31 - 1  # Of positions.
+SHORT_CHUNK = 4
 FEW = 8  # Up to this k, taking the maximum k times beats a sort.
 
 
@@ -82,29 +83,32 @@ def _take_along_rows(x: Instruction, positions: Instruction) -> Instruction:
     )
 
 
-def expand_top_k(x: Instruction) -> Instruction | None:
+def expand_top_k(x: Instruction, *, in_levels: bool = False) -> Instruction | None:
+    """`in_levels` sorts the least, but in more kernels, which suits a CPU."""
     if not isinstance(x.op, ops.TopK) or not x.op.k or not x.operands[0].array.size:
         return None
     *batch, length = x.operands[0].array.dims
     rows = reshape(x.operands[0], (math.prod(batch), length))
     keys = total_order(rows) if x.op.largest else ~total_order(rows)
-    positions = _best(keys, x.op.k)
+    positions = _best(keys, x.op.k, in_levels)
     return make(
         ops.Tuple(),
         *(reshape(y, (*batch, x.op.k)) for y in (_take_along_rows(rows, positions), positions)),
     )
 
 
-def _best(keys: Instruction, k: int) -> Instruction:
+def _best(keys: Instruction, k: int, in_levels: bool) -> Instruction:
     """The positions of the `k` largest keys of each row. Of equal keys the earlier is better."""
     rows, length = keys.array.dims
     size = 2 ** round(math.log2(length / k) / 2)
-    if size < 8:
+    if in_levels and k > FEW and length > 2 * SHORT_CHUNK * k:
+        size = SHORT_CHUNK
+    elif size < 8:
         return _best_of_all(keys, builder.iota(keys, keys.array.dims, 1), k)
     # Padding has the worst key and comes last, so it loses every tie.
     padded = builder.pad_axis(keys, 1, 0, -length % size, keys.array.dtype.limits[0])
     chunks = reshape(padded, (rows, ceil_div(length, size), size))
-    chosen = _best(builder.reduce("maximum", chunks, [2]), k)
+    chosen = _best(builder.reduce("maximum", chunks, [2]), k, in_levels)
     positions = builder.broadcast(chosen * size, (rows, k, size), (0, 1)) + builder.iota(
         keys, (rows, k, size), 2
     )
