@@ -25,6 +25,8 @@ from xlapy.passes.fusion.reads import SWEEPING, is_free, is_fusible, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 
 BRIEF_ON_GPU, BRIEF_ON_CPU = 12e-6, 100e-6  # Seconds.
+CACHED_ON_CPU = 4 << 20  # Bytes of scores.
+DEPTH_OF_A_PASS = 64  # So many multiply-adds take a CPU as long as a few trips through its cache.
 SOFTMAX_MARGIN = 4  # For its elementwise passes, which are not priced here, and for its memory.
 
 
@@ -79,6 +81,13 @@ def _is_thin(group: set[Instruction], heroes: list[Instruction]) -> bool:
     return 16 * next(iter(group)).array.size <= largest
 
 
+def _is_better_stored(group: set[Instruction], heroes: list[Instruction]) -> bool:
+    """Whether several products would each recompute scores that a CPU can find in its cache."""
+    depth = sum(math.prod(swept_dims(x)) for x in group if is_op(x, "dot"))
+    is_cached = next(iter(group)).array.size * 4 <= CACHED_ON_CPU
+    return is_cached and depth > DEPTH_OF_A_PASS and sum(is_op(x, "dot") for x in heroes) > 1
+
+
 def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Region]:
     heroes = sorted({y for x in group for y in x.users} - group, key=lambda x: x.id)
     some = next(iter(group))
@@ -89,6 +98,8 @@ def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Reg
         for x in heroes
     )
     if some.parent.root in group or not are_sweeps or not any(is_op(x, "dot") for x in heroes):
+        return {}
+    if not planner.device.is_gpu and _is_better_stored(group, heroes):
         return {}
     wide = _behind(
         [x for x in group if not is_op(x, "dot")],
