@@ -70,8 +70,11 @@ def _reduced_exponential(x: Tile) -> tuple[Tile, Tile]:
 def exponential(x: Tile) -> Tile:
     limit = 105 if x.dtype is F32 else 750
     n, p = _reduced_exponential(_clamped(x, -limit, limit))
-    half = _power_of_two(n >> 1, x)  # In two steps, so that it can overflow or be subnormal.
-    return fma(p, half, half) * _power_of_two(n - (n >> 1), x)
+    # It is scaled in two steps, so that it can overflow or be subnormal.
+    both, bits = n + 2 * (np.finfo(x.dtype.numpy).maxexp - 1), _mantissa_bits(x)
+    first = both >> 1 << bits
+    half, rest = reinterpret(first, x.dtype), reinterpret((both << bits) - first, x.dtype)
+    return fma(p, half, half) * rest
 
 
 def small_power_of_two(x: Tile) -> Tile:
