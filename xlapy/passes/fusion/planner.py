@@ -47,12 +47,19 @@ from xlapy.passes.fusion.plans import (
 from xlapy.passes.fusion.reads import SWEEPING, as_scan, result_shape, swept_dims
 from xlapy.passes.fusion.region import NoPlanError, Region
 from xlapy.passes.fusion.slabs import PANEL
-from xlapy.passes.fusion.work import KernelWork, count_work, preloadable, unreshaped
+from xlapy.passes.fusion.work import (
+    KernelWork,
+    arithmetic_length,
+    count_work,
+    preloadable,
+    unreshaped,
+)
 from xlapy.program import MAX_ARGUMENTS
 
 MAX_PIECES = 4
 PATCH_ROWS = 4
 VECTORS_AT_ONCE = 4  # On a CPU: independent work hides the latency of each instruction.
+LONGEST_CPU_LOOP = 1200  # Priced instructions. Far more overrun the cache of decoded ones.
 MAX_HELD = 32  # Elements of a row that one GPU thread keeps in registers.
 SHORTEST_SKEWED_ROW = 16  # In vectors. A shorter row is mostly its ragged ends.
 WIDEST_TURN = 8192
@@ -213,7 +220,8 @@ class Planner:
     def vector_width(self, region: Region) -> int:
         """How many elements fill a vector, in the type that most of the traffic has."""
         if not self.device.is_gpu:
-            return VECTORS_AT_ONCE * self.device.instruction_lanes
+            is_long = VECTORS_AT_ONCE * arithmetic_length(region.members) > LONGEST_CPU_LOOP
+            return VECTORS_AT_ONCE // (2 if is_long else 1) * self.device.instruction_lanes
         traffic: Counter[int] = Counter()
         for x in (*region.inputs, *region.outputs):
             traffic[max(x.array.dtype.bits, 8)] += x.array.nbytes

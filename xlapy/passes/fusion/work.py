@@ -167,6 +167,11 @@ def _flops(x: Instruction) -> float:
     return slowdown if isinstance(x.op, ops.Pointwise | ops.Contraction | ops.Iota) else 0
 
 
+def arithmetic_length(members: Iterable[Instruction]) -> float:
+    """How many instructions it takes to compute each of them once."""
+    return sum(map(_flops, members))
+
+
 @lru_cache(maxsize=1 << 14)
 def _footprint(index: Index, shape: Shape) -> int:
     """At most how many distinct elements an index reaches in the whole kernel."""
