@@ -82,10 +82,14 @@ def _is_thin(group: set[Instruction], heroes: list[Instruction]) -> bool:
 
 
 def _is_better_stored(group: set[Instruction], heroes: list[Instruction]) -> bool:
-    """Whether several products would each recompute scores that a CPU can find in its cache."""
-    depth = sum(math.prod(swept_dims(x)) for x in group if is_op(x, "dot"))
-    is_cached = next(iter(group)).array.size * 4 <= CACHED_ON_CPU
-    return is_cached and depth > DEPTH_OF_A_PASS and sum(is_op(x, "dot") for x in heroes) > 1
+    """Whether several products would each recompute scores that a CPU can find in its cache.
+
+    With a second inner product, as in attention's backward pass, more than that would be stored.
+    """
+    scores, *others = (x for x in group if is_op(x, "dot"))
+    is_deep = math.prod(swept_dims(scores)) > DEPTH_OF_A_PASS
+    is_shared = sum(is_op(x, "dot") for x in heroes) > 1
+    return is_deep and is_shared and not others and scores.array.size * 4 <= CACHED_ON_CPU
 
 
 def _regions(group: set[Instruction], planner: Planner) -> dict[Instruction, Region]:
