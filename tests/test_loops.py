@@ -10,13 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support import check, lowered, normal, on_compiled_backends, on_gpus, whole
+from support import check, lowered, module_of, normal, on_compiled_backends, on_gpus, whole
 
 import xlapy
 import xlapy.explain
 from xlapy.device import A100
 from xlapy.errors import KernelFaultError
-from xlapy.hlo import ops
+from xlapy.hlo import builder, ops
+from xlapy.passes.fusion.accesses import trace_accesses
+from xlapy.passes.fusion.plans import LoopPlan, RowPlan
+from xlapy.passes.fusion.region import Region
 from xlapy.passes.loops import fuse_loops
 from xlapy.passes.loops.grid import Grid
 
@@ -91,15 +94,6 @@ def bounded_walk(steps):
     return lax.scan(step, steps[0], steps)[0]
 
 
-def total_in_front(x):
-    """Only the first thread uses the total, but all must load for it."""
-
-    def step(_, state):
-        return jnp.pad(state[1].sum(keepdims=True), (0, 7)), state[1][::-1] + state[0]
-
-    return lax.fori_loop(0, 3, step, (x, x))
-
-
 def collatz(n):
     def step(state):
         return jnp.where(state[0] % 2, 3 * state[0] + 1, state[0] // 2), state[1] + 1
@@ -118,7 +112,6 @@ PROGRAMS = {
     "argmax": (viterbi, whole(4, 5, 12), whole(12, 12)),
     "element by element": (running_products, normal(30)),
     "branch": (bounded_walk, normal(9, 40)),
-    "total in one place": (total_in_front, whole(8)),
     "no turn": (collatz, np.int32(1)),
     "unknown turns": (collatz, np.int32(6)),
 }
@@ -141,6 +134,19 @@ def test_a_loop_in_one_kernel_is_explained():
     assert 0.5 < sum(report.seconds for report in phases) / loop.grid.seconds <= 1
     first, second = (x.name for x in story.stages[0].module.instructions() if x.op.opcode == "tanh")
     assert "share the kernel" in str(story.why(first, second))
+
+
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_a_load_is_masked_where_it_is_unused_unless_it_serves_a_team(is_summed):
+    def in_front(x):
+        total = builder.broadcast(builder.reduce("add", x, [0]), [8])
+        return builder.pad_axis(builder.slice_axis(total if is_summed else x, 0, 0, 1), 0, 0, 7)
+
+    entry, tile = module_of(in_front, whole(8)).entry, {"threads": 4, "repeats": 1, "width": 2}
+    plan = RowPlan(1, 8, 4, **tile) if is_summed else LoopPlan((8,), **tile)
+    accesses = trace_accesses(Region.of_computation(entry), plan)
+    ((x, (index,)),) = accesses.loads.items()
+    assert bool(accesses.needed_where(x, index)) != is_summed
 
 
 def test_a_gpu_without_clusters_takes_a_block():
