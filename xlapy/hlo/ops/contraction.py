@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xlapy.hlo.attributes import INTEGER, INTEGERS, Codec
+from xlapy.hlo.attributes import INTEGER, INTEGERS, Codec, items
 from xlapy.hlo.element_type import PRED, ElementType
 from xlapy.hlo.ops.base import (
     Array,
@@ -32,11 +32,14 @@ from xlapy.hlo.shape import Dims, Shape
 from xlapy.indexing import Expression, IndexingMap, constant
 from xlapy.indexing.indexing_map import numbered
 
+HIGHEST = Codec(lambda text: "highest" in items(text.lower()), lambda _: "{highest,highest}")
+
 
 class Contraction(Op):
     dtype: ElementType
+    is_precise: bool  # Whether it keeps f32 accuracy even where TF32 is allowed.
 
-    hints = ("operand_precision", "algorithm")  # Full precision satisfies any of them.
+    hints = ("algorithm",)
 
     def widened(self, x: Array) -> Array:
         """An operand in the type that the oracle sums in."""
@@ -54,6 +57,7 @@ class Dot(Contraction, opcode="dot"):
     lhs_contracting: Dims = attribute("lhs_contracting_dims", INTEGERS, ())
     rhs_batch: Dims = attribute("rhs_batch_dims", INTEGERS, ())
     rhs_contracting: Dims = attribute("rhs_contracting_dims", INTEGERS, ())
+    is_precise: bool = attribute("operand_precision", HIGHEST, False)
 
     def axes(self, side: int, rank: int) -> tuple[Dims, Dims, Dims]:
         """The batch, free and contracting axes of operand 0 or 1."""
@@ -127,6 +131,7 @@ class Convolution(Contraction, opcode="convolution"):
     window: Window = attribute("window", WINDOW, ())
     feature_groups: int = attribute("feature_group_count", INTEGER, 1)
     batch_groups: int = attribute("batch_group_count", INTEGER, 1)
+    is_precise: bool = attribute("operand_precision", HIGHEST, False)
 
     def infer(self, x: Shape, kernel: Shape) -> Shape:
         ranks = {x.rank, kernel.rank, len(self.labels.input), len(self.window) + 2}

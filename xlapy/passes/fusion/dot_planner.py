@@ -84,6 +84,10 @@ def suits_dot_schedule(x: Instruction, device: DeviceDescription) -> bool:
     return operand_type(x) is not None and min(product_lines(x)) >= FEWEST_LINES
 
 
+def is_precise(x: Instruction) -> bool:
+    return isinstance(x.op, ops.Contraction) and x.op.is_precise
+
+
 def viewed(x: Instruction) -> Instruction:
     """What `x` only rearranges."""
     return viewed(x.operands[0]) if isinstance(x.op, Rearrangement) else x
@@ -122,7 +126,7 @@ def product_plans(
     }
     width = math.gcd(width, 8, *rows)
     plans: list[ProductPlan] = []
-    on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32)
+    on_tensor_cores = dtype.bits < 32 or (dtype is F32 and tf32 and not is_precise(x))
     if min(lines) >= FEWEST_LINES:
         computed = (viewed(y) in region.members or y.array.dtype is not dtype for y in x.operands)
         tiled = form | {"on_tensor_cores": on_tensor_cores, "is_sparse": is_sparse}

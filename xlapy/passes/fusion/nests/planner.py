@@ -8,7 +8,7 @@ from dataclasses import replace
 from xlapy.device import DeviceDescription
 from xlapy.hlo.element_type import F32, F64
 from xlapy.hlo.shape import Dims
-from xlapy.passes.fusion.dot_planner import operand_type
+from xlapy.passes.fusion.dot_planner import is_precise, operand_type
 from xlapy.passes.fusion.nests.analysis import Nest, is_op
 from xlapy.passes.fusion.nests.masks import is_planar
 from xlapy.passes.fusion.nests.plan import NestedPlan
@@ -29,7 +29,9 @@ TILES = (128, 128), (128, 64), (64, 128), (64, 64)  # Rows by keys.
 def nested_plans(
     nest: Nest, device: DeviceDescription, *, tf32: bool, every: bool
 ) -> list[NestedPlan]:
-    types = {operand_type(x) or F64 for x in (*nest.inner, nest.outer) if x}
+    products = [x for x in (*nest.inner, nest.outer) if x]
+    types = {operand_type(x) or F64 for x in products}
+    tf32 = tf32 and not any(map(is_precise, products))
     if any(not dtype.is_float or dtype is F64 for dtype in types):
         raise NoPlanError("a nest multiplies floats of at most 32 bits")
     dims, swept = nest.anchor.array.dims, tuple(v.range.size for v in nest.keys)
