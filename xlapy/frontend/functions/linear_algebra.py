@@ -28,7 +28,7 @@ from xlapy.frontend.functions.base import (
 from xlapy.frontend.functions.elementwise import detached
 from xlapy.frontend.tracer import Tracer
 from xlapy.hlo import ops
-from xlapy.passes.expanders import linear_algebra
+from xlapy.passes.expanders import lu
 
 SlogdetResult = namedtuple("SlogdetResult", ["sign", "logabsdet"])
 
@@ -79,7 +79,7 @@ def cholesky(a: Value, /, *, upper: bool = False) -> Any:
 
 
 def _factored(a: Value) -> tuple[Any, Any, Any]:
-    factors, pivots, first_zero = map(Tracer, linear_algebra.lu(a.instruction))
+    factors, pivots, first_zero = map(Tracer, lu.lu(a.instruction))
     return factors, pivots, first_zero
 
 
@@ -92,7 +92,7 @@ def solve(a: Value, b: Value) -> Any:
     a, b = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     factors, pivots, first_zero = _factored(a)
     check(first_zero == 0, "a matrix is singular.")
-    order = Tracer(linear_algebra.pivots_to_permutation(pivots.instruction, a.shape[-1]))
+    order = Tracer(lu.pivots_to_permutation(pivots.instruction, a.shape[-1]))
     x = np.take_along_axis(b, order[..., None], -2)
     for lower in True, False:
         x = make(ops.TriangularSolve("NO_TRANSPOSE", True, lower, unit_diagonal=lower), factors, x)
