@@ -125,7 +125,7 @@ class Pipeline:
                 _everywhere(partial(rewrite, matches=[recognise_sparse_dot])),
             ),
             Pass("inline_calls", inline_calls, optional=False),
-            Pass("expand", expand, optional=False),
+            Pass("expand", partial(expand, device=planner.device), optional=False),
             Pass("merge_identical_combiners", merge_identical_combiners),
             Pass("simplify", _everywhere(self.simplify), optional=False),
             Pass("create_reduce_scatters", create_reduce_scatters),
@@ -195,7 +195,7 @@ class Pipeline:
         """What it makes may hold any op, so that is brought down to the common ones again."""
         run_in_place(function, module, name)
         inline_calls(module)
-        expand(module)
+        expand(module, self.planner.device)
 
     def steps(self, module: Module) -> Iterator[str]:
         """Changes a module pass by pass, and yields the name of each that has run."""

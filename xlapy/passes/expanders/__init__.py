@@ -6,6 +6,7 @@ XLA counterpart: the subclasses of OpExpanderPass.
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from xlapy.device import DeviceDescription
 from xlapy.hlo.graph import Instruction, Module
 from xlapy.options import Pairs
 from xlapy.passes.collectives.ordering import order_effects
@@ -43,9 +44,10 @@ def expand_meaningless_ops(
     unify_spellings(module)
 
 
-def expand(module: Module) -> None:
+def expand(module: Module, device: DeviceDescription) -> None:
+    numerical = [partial(match, device=device) for match in (expand_fft, expand_linear_algebra)]
     # Some of these make complex arithmetic, and the expansion of that makes new sorts.
-    _everywhere(module, [expand_structure, expand_fft, expand_linear_algebra, expand_top_k])
+    _everywhere(module, [expand_structure, *numerical, expand_top_k])
     expand_complex_numbers(module)
     _everywhere(module, [canonicalize_sort])
     drop_layouts(module)

@@ -16,7 +16,7 @@ from xlapy.hlo.graph import Instruction, Module
 from xlapy.hlo.ops.callback import JAX_TARGETS, TARGET
 from xlapy.hlo.ops.transfer import TO_DEVICE, TO_HOST, Transfer
 from xlapy.hlo.shape import Shape, leaves
-from xlapy.passes.expanders import linear_algebra
+from xlapy.passes.expanders import lu
 from xlapy.passes.sparse_dot import densified
 
 Expansion = Callable[[Instruction, str], Instruction]  # Takes the call and its `backend_config`.
@@ -99,12 +99,12 @@ def _triangular_solve(x: Instruction, config: str) -> Instruction:
 
 
 def _lu(x: Instruction, config: str) -> Instruction:
-    factors, pivots, first_zero = linear_algebra.lu(*x.operands)
+    factors, pivots, first_zero = lu.lu(*x.operands)
     return make(ops.Tuple(), factors, pivots + 1, first_zero)  # LAPACK counts from one.
 
 
 def _permutation(x: Instruction, config: str) -> Instruction:
-    return linear_algebra.pivots_to_permutation(x.operands[0], x.array.dims[-1])
+    return lu.pivots_to_permutation(x.operands[0], x.array.dims[-1])
 
 
 TARGETS: dict[str, Expansion] = {
