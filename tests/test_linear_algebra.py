@@ -183,3 +183,10 @@ def test_tf32_spares_a_product_of_the_highest_precision(backend, precision):
     a = normal(64, 64)
     (b,) = run(str(xlapy.parse(text)), a, backend=backend, tf32=True)
     assert (abs(b - a.astype(float) @ a).max() < 1e-4) == (precision == "highest")
+
+
+def test_the_gradient_through_a_real_transform_and_back_is_the_identity():
+    x, weights = normal(3, 70, dtype="d"), normal(70, dtype="d")
+    there_and_back = xlapy.grad(lambda x: (np.fft.irfft(np.fft.rfft(x)) * weights).sum())
+    gradient = np.asarray(xlapy.jit(there_and_back, backend="interpreter")(x))
+    assert_close(gradient, np.broadcast_to(weights, x.shape), 1e-13)

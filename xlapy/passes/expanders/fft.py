@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from xlapy.device import DeviceDescription
+from xlapy.device import H100, DeviceDescription
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import apply, move_axis, reshape, slice_axis
 from xlapy.hlo.element_type import BY_NAME
@@ -40,7 +40,7 @@ LARGEST_DIRECT = 128  # A prime up to this is one matrix product.
 LARGEST_TABLE = 1 << 19  # Elements, in the matrices of one step.
 
 
-def expand_fft(x: Instruction, device: DeviceDescription) -> Instruction | None:
+def expand_fft(x: Instruction, device: DeviceDescription = H100) -> Instruction | None:
     if not isinstance(x.op, ops.Fft):
         return None
     if not x.array.size:
