@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +57,7 @@ class Dot(Contraction, opcode="dot"):
     lhs_contracting: Dims = attribute("lhs_contracting_dims", INTEGERS, ())
     rhs_batch: Dims = attribute("rhs_batch_dims", INTEGERS, ())
     rhs_contracting: Dims = attribute("rhs_contracting_dims", INTEGERS, ())
+    _: KW_ONLY
     is_precise: bool = attribute("operand_precision", HIGHEST, False)
 
     def axes(self, side: int, rank: int) -> tuple[Dims, Dims, Dims]:
@@ -131,6 +132,7 @@ class Convolution(Contraction, opcode="convolution"):
     window: Window = attribute("window", WINDOW, ())
     feature_groups: int = attribute("feature_group_count", INTEGER, 1)
     batch_groups: int = attribute("batch_group_count", INTEGER, 1)
+    _: KW_ONLY
     is_precise: bool = attribute("operand_precision", HIGHEST, False)
 
     def infer(self, x: Shape, kernel: Shape) -> Shape:
