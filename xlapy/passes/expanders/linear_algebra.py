@@ -74,6 +74,11 @@ def _rounded_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
+def _lines(x: Instruction, usual: int) -> int:
+    """How many a turn finishes. Several complex ones would take too long to plan."""
+    return 1 if x.array.dtype.kind == "complex" else usual
+
+
 def _panel_width(size: int, widest: int, lines: int) -> int:
     """A whole number of turns, with little padding."""
     if size <= widest:
@@ -108,7 +113,7 @@ def _gram(rows: Instruction, height: int) -> Instruction:
 def _cholesky(a: Instruction, blocking: Blocking, *, is_gpu: bool) -> Instruction:
     """The upper factor. What the other triangle holds never reaches it."""
     size = a.array.dims[-1]
-    width = _panel_width(size, blocking.factored, ROWS_A_TURN)
+    width = _panel_width(size, blocking.factored, rows_a_turn := _lines(a, ROWS_A_TURN))
     whole = _rounded_up(size, width)
 
     def step(i: Instruction, a: Instruction) -> Pair:
@@ -116,7 +121,7 @@ def _cholesky(a: Instruction, blocking: Blocking, *, is_gpu: bool) -> Instructio
         rows = _factor_in_shares(rows, i) if is_gpu else _factor_in_place(rows, i * width)
         return rows, a - _gram(rows, a.array.dims[-2])
 
-    if size <= 2 * ROWS_A_TURN:
+    if size <= 2 * rows_a_turn:
         u = _factor(a, size)
     elif size <= width:
         u = _factor(a, 1) if is_gpu else _factor_in_place(a, builder.constant(a, 0, S32))
@@ -155,7 +160,7 @@ def _factor_in_shares(rows: Instruction, number: Instruction) -> Instruction:
     *batch, width, length = rows.array.dims
     shares = builder.move_axis(reshape(rows, (*batch, width, length // width, width)), -2, -3)
     corners = spread(panel(rows, -1, number, width), shares, -3)
-    both = _factor(builder.concatenate([corners, shares], -1), ROWS_A_TURN)
+    both = _factor(builder.concatenate([corners, shares], -1), _lines(rows, ROWS_A_TURN))
     done = slice_axis(both, -1, width, 2 * width)
     return reshape(builder.move_axis(done, -3, -2), rows.array.dims)
 
@@ -204,7 +209,7 @@ def _triangular_solve(
 def _solve(u: Instruction, b: Instruction, unit_diagonal: bool, blocking: Blocking) -> Instruction:
     *_, sides, size = b.array.dims
     widest = WIDEST_SUBSTITUTION if sides <= blocking.few_sides else blocking.solved
-    width = _panel_width(size, widest, UNKNOWNS_A_TURN)
+    width = _panel_width(size, widest, _lines(b, UNKNOWNS_A_TURN))
     whole = _rounded_up(size, width)
 
     def step(i: Instruction, x: Instruction, u: Instruction) -> Pair:
@@ -223,8 +228,8 @@ def _solve(u: Instruction, b: Instruction, unit_diagonal: bool, blocking: Blocki
 
 
 def _substitute(u: Instruction, b: Instruction, unit_diagonal: bool) -> Instruction:
-    size = b.array.dims[-1]
-    count = size if size <= 2 * UNKNOWNS_A_TURN else UNKNOWNS_A_TURN
+    size, lines = b.array.dims[-1], _lines(b, UNKNOWNS_A_TURN)
+    count = size if size <= 2 * lines else lines
 
     def step(i: Instruction, x: Instruction, u: Instruction) -> Pair:
         strip, own = panel(u, -2, i, count), panel(x, -1, i, count)
