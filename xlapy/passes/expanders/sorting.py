@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from xlapy.device import DeviceDescription
 from xlapy.hlo import builder, ops
 from xlapy.hlo.builder import bitcast, compare, convert, make, reshape, select
 from xlapy.hlo.element_type import PRED, S32, S64, integer_type
@@ -83,14 +84,14 @@ def _take_along_rows(x: Instruction, positions: Instruction) -> Instruction:
     )
 
 
-def expand_top_k(x: Instruction, *, in_levels: bool = False) -> Instruction | None:
-    """`in_levels` sorts the least, but in more kernels, which suits a CPU."""
+def expand_top_k(x: Instruction, device: DeviceDescription) -> Instruction | None:
     if not isinstance(x.op, ops.TopK) or not x.op.k or not x.operands[0].array.size:
         return None
     *batch, length = x.operands[0].array.dims
     rows = reshape(x.operands[0], (math.prod(batch), length))
     keys = total_order(rows) if x.op.largest else ~total_order(rows)
-    positions = _best(keys, x.op.k, in_levels)
+    # Narrowing in levels sorts the least, but in more kernels, which suits a CPU.
+    positions = _best(keys, x.op.k, in_levels=not device.is_gpu)
     return make(
         ops.Tuple(),
         *(reshape(y, (*batch, x.op.k)) for y in (_take_along_rows(rows, positions), positions)),
