@@ -21,7 +21,7 @@ from xlapy.passes.split_reductions import cut, equal_parts, team_parts
 
 CACHED_LENGTH = 512
 SHORTEST_PART = 256
-OPERAND_SHARE = 16
+OPERAND_SHARE, FEW_BYTES = 16, 1 << 18
 SINGLE_STEP = 3072  # The longest sweep that a block of the skinny schedule holds at once.
 
 
@@ -50,7 +50,8 @@ def plausible_parts(x: Instruction, device: DeviceDescription) -> list[int]:
     longest = 1 if is_short else length // max(SHORTEST_PART, 4 * min(lines))
     usual = min(device.processors * (8 if is_staged else 1) // tiles, longest)
     # Nor may a rival take much more memory for its sums than the usual count does.
-    affordable = max(usual, (lhs.nbytes + rhs.nbytes) // OPERAND_SHARE // (4 * x.array.size))
+    spare = max((lhs.nbytes + rhs.nbytes) // OPERAND_SHARE, FEW_BYTES)
+    affordable = max(usual, spare // (4 * x.array.size))
     most = min(length // SHORTEST_PART, affordable)
     rivals = (min(device.processors * n // tiles, most) for n in (0, 1, 2, 4))
     counts = (equal_parts(length, n, PANEL) if n > 1 else 1 for n in (usual, *rivals))
