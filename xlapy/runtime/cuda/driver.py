@@ -167,8 +167,8 @@ class CudaBlock(Block):
         # The padding lets a vector load run past the last element.
         self.address = self.gpu.allocate((size // ALIGNMENT + 1) * ALIGNMENT)
 
-    def __del__(self, cu: Any = cu) -> None:  # Globals may be gone when the interpreter exits.
-        if self.address:
+    def __del__(self, cu: Any = cu, is_finalizing: Any = sys.is_finalizing) -> None:
+        if self.address and not is_finalizing():  # By then the driver's functions may be gone.
             cu.cuCtxSetCurrent(self.gpu.context)
             if self.is_exported:
                 cu.cuCtxSynchronize()  # Another library's stream may still be reading it.
