@@ -1,6 +1,7 @@
 """What is too large or too deep is refused at once, and what is merely large takes linear time."""
 
 import time
+import timeit
 
 import numpy as np
 import pytest
@@ -109,12 +110,14 @@ def long_sum(n):
     ids=["open comments", "open strings", "wide tuple", "long sum"],
 )
 def test_parsing_takes_linear_time(parse, text):
-    def seconds(n):
-        start = time.thread_time()
+    def attempt(n):
         try:
             parse(text(n))
         except xlapy.XlapyError as error:
             assert "ends inside" in str(error)
-        return time.thread_time() - start
+
+    def seconds(n):
+        """`timeit` keeps the collector from walking all that earlier tests have left."""
+        return timeit.timeit(lambda: attempt(n), timer=time.thread_time, number=1)
 
     assert seconds(3000) < 30 * seconds(300) + 0.5
