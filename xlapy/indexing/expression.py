@@ -178,11 +178,11 @@ class Sum(Expression):
 
     def __init__(self, terms: tuple[Term, ...], constant: int) -> None:
         self._terms, self.constant = terms, constant
-        self.variables, self.divisions, lower, upper = frozenset(), 0, constant, constant
+        self.variables = variables_of(atom for atom, _ in terms)
+        self.divisions, lower, upper = 0, constant, constant
         for atom, factor in terms:
             ends = atom.range.lower * factor, atom.range.upper * factor
             lower, upper = lower + min(ends), upper + max(ends)
-            self.variables |= atom.variables
             self.divisions += atom.divisions
         self.range = Interval(lower, upper)
 

@@ -185,10 +185,9 @@ class CpuMachine(LlvmMachine):
         if not run.is_ragged or run.length == 1:
             return super().store_run(at, run, vector)
         name, pointer, mask = self._masked("store", at, run)
-        masked = partial(self.call, name, ir.VoidType(), vector, pointer, I32(1), mask)
         with self._whether_whole(mask) as (whole, ragged):
             with whole:
                 self.builder.store(vector, pointer, align=1)
             with ragged:
-                masked()
+                self.call(name, ir.VoidType(), vector, pointer, I32(1), mask)
         return None
